@@ -1,0 +1,27 @@
+"""Pretrain and fine-tune language models on the machines you own."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from homespun.errors import HomespunError, InputError
+
+if TYPE_CHECKING:
+    from homespun.api import eval, export, generate, plot, tokenizer, train
+
+__version__ = "0.1.0"
+__all__ = ["HomespunError", "InputError", "eval", "export", "generate", "plot", "tokenizer", "train"]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    """The twins are imported on first use, so that `homespun --help` answers at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'homespun' has no attribute {name!r}")
+    from homespun import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from homespun.cli.app import main
+
+main()

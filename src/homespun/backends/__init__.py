@@ -1,0 +1,1 @@
+"""All model computation, behind the Engine protocol."""

@@ -1,0 +1,65 @@
+"""Timing a matmul, a copy and an exponential on a device, once."""
+
+import importlib.metadata
+import time
+from collections.abc import Callable
+from typing import Any
+
+from homespun.data.cache import cached
+from homespun.files import read_json, write_json
+from homespun.machine.devices import Device, import_mlx
+from homespun.machine.table import Ceiling
+
+Work = Callable[[], object]
+
+
+def measured_ceiling(device: Device, precision: str) -> Ceiling:
+    key = (device.name, device.label, device.threads, precision, importlib.metadata.version(device.backend))
+    folder = cached(
+        "ceilings", key, lambda folder: write_json(folder / "rates.json", measure(device, precision)._asdict())
+    )
+    return Ceiling(**read_json(folder / "rates.json"))
+
+
+def measure(device: Device, precision: str) -> Ceiling:
+    side, count = (1024, 2**22) if device.kind == "cpu" else (4096, 2**26)
+    product, copy, exponential = (_mlx if device.backend == "mlx" else _torch)(device, precision, side, count)
+    return Ceiling(2 * side**3 / _seconds(product), 8 * count / _seconds(copy), count / _seconds(exponential))
+
+
+def _seconds(work: Work) -> float:
+    """The median of a tenth of a second's tries, after one to warm up."""
+    work()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 0.1:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return sorted(times)[len(times) // 2]
+
+
+def _torch(device: Device, precision: str, side: int, count: int) -> tuple[Work, Work, Work]:
+    import torch
+
+    from homespun.backends.torch.matmul import matmul
+
+    if device.kind == "cpu":
+        torch.set_num_threads(device.threads)
+    square = torch.rand(side, side, device=device.name).to(getattr(torch, precision))
+    source, target = torch.rand(2, count, device=device.name)
+
+    def wait(result: Any) -> object:
+        return result.view(-1)[0].item()
+
+    return (
+        lambda: wait(matmul(square, square.T)),
+        lambda: wait(target.copy_(source)),
+        lambda: wait(torch.exp(source, out=target)),
+    )
+
+
+def _mlx(device: Device, precision: str, side: int, count: int) -> tuple[Work, Work, Work]:
+    mx = import_mlx()
+    mx.set_default_device(mx.cpu if device.kind == "cpu" else mx.gpu)
+    square, source = mx.full((side, side), 0.5, getattr(mx, precision)), mx.arange(count, dtype=mx.float32) / count
+    return lambda: mx.eval(square @ square.T), lambda: mx.eval(source + 1), lambda: mx.eval(mx.exp(source))

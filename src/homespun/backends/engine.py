@@ -1,0 +1,68 @@
+"""The seam between the one training loop and the frameworks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from homespun.data.batches import Batch
+from homespun.machine.devices import Device, Precision, import_mlx
+from homespun.model.network import Network
+from homespun.optim.rules import Optimizer, Rates
+from homespun.tensors import Array
+
+
+@dataclass(frozen=True)
+class Tactics:
+    """How a step is computed. These change speed and memory, and the result by rounding at most."""
+
+    precision: Precision = "float32"
+    micro_batch: int = 1
+    loss_chunk: int = 256  # positions whose logits exist at one time
+    recompute: int = 0  # how many layers, from the first, keep only their input for the backward pass
+    compile: bool = False
+
+
+class Engine(Protocol):
+    """A model on a device. Weights go by their Hugging Face names, and optimizer state by `<weight>:<slot>`."""
+
+    tactics: Tactics  # all but the precision may change between steps
+
+    def load(self, tensors: Iterable[tuple[str, Array]]) -> None:
+        """Take over these arrays. Optimizer state that is not loaded starts at zero."""
+
+    def dump(self, name: str) -> Array:
+        """One tensor, perhaps as a view that the next step changes."""
+
+    def accumulate(self, batch: Batch, scale: float) -> None:
+        """Add the batch's summed loss, and the gradient of `scale` times it. A GPU is not waited for."""
+
+    def gradients(self) -> tuple[float, float]:
+        """The loss and the norm of the gradient accumulated so far: a step's one read from the device."""
+
+    def step(self, rates: Rates | None) -> None:
+        """Update the weights, or with None leave them alone; then forget what was accumulated."""
+
+    def score(self, batch: Batch) -> tuple[Array, Array]:
+        """For each trained position, its loss and whether its target was the likeliest token."""
+
+    def logits(self, tokens: list[int], start: int) -> Array:
+        """Logits after `tokens`, which follow the first `start` tokens of earlier calls."""
+
+    def memory(self) -> int:
+        """Bytes held now, caches included, in the memory that the device's budget is about."""
+
+
+def open_engine(device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None = None) -> Engine:
+    """Without an optimizer the engine only scores and generates."""
+    if device.backend == "mlx":
+        import_mlx()
+        from homespun.backends.mlx.engine import MlxEngine
+
+        return MlxEngine(device, network, tactics, optimizer)
+    from homespun.backends.torch.engine import TorchEngine
+
+    return TorchEngine(device, network, tactics, optimizer)
+
+
+def state_names(network: Network, optimizer: Optimizer) -> list[str]:
+    return [f"{name}:{slot}" for name, spec in network.trained.items() for slot in optimizer.state(spec)]

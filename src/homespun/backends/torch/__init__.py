@@ -1,0 +1,1 @@
+"""The PyTorch back end: CPU, CUDA and MPS."""

@@ -1,0 +1,178 @@
+"""The Engine protocol on PyTorch."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from homespun.backends.engine import Tactics
+from homespun.backends.torch import decoder, kernels, loss
+from homespun.backends.torch.attention import KeyValueCache, attend
+from homespun.backends.torch.layers import rms_norm
+from homespun.backends.torch.matmul import matmul
+from homespun.backends.torch.recompute import backward, recomputed
+from homespun.backends.torch.update import Updater
+from homespun.data.batches import UNTRAINED, Batch
+from homespun.machine import process
+from homespun.machine.devices import Device
+from homespun.model.network import EMBEDDING, Network, by_module
+from homespun.model.rope import rope_frequencies
+from homespun.optim.rules import Optimizer, Rates
+from homespun.tensors import BFLOAT16, Array
+
+log = logging.getLogger(__name__)
+F = TypeVar("F")
+
+
+class TorchEngine:
+    def __init__(self, device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None) -> None:
+        self.device = torch.device(device.name)
+        self.network, self.shape, self.tactics = network, network.shape, tactics
+        self.dtype: torch.dtype = getattr(torch, tactics.precision)
+        if device.kind == "cpu":
+            torch.set_num_threads(device.threads)
+            process.reuse_heap()
+        self.weights: dict[str, Tensor] = {}
+        self.updater = Updater(optimizer, network.trained, self.device, self.dtype) if optimizer else None
+        self.loss = torch.zeros((), device=self.device)
+        frequencies, self.rope_gain = rope_frequencies(self.shape)
+        self.frequencies = self._put(frequencies)
+        self.caches = [KeyValueCache() for _ in range(self.shape.layers)]
+        self.functions: dict[Any, Any] = {}
+
+    def load(self, tensors: Iterable[tuple[str, Array]]) -> None:
+        for key, array in tensors:
+            name, _, slot = key.partition(":")
+            tensor = from_numpy(array)
+            if self.updater and slot:
+                self.updater.state[name][slot].copy_(tensor)
+            elif self.updater and name in self.updater.grads:
+                self.weights[name] = tensor.to(self.device, torch.float32, copy=True).requires_grad_()
+                self.weights[name].grad = self.updater.grads[name]
+            else:
+                self.weights[name] = tensor.to(self.device, self.dtype if tensor.ndim > 1 else torch.float32)
+        self.outer, self.layers = by_module(self.weights, self.shape.layers)
+
+    def dump(self, name: str) -> Array:
+        name, _, slot = name.partition(":")
+        return to_numpy(self.updater.state[name][slot] if self.updater and slot else self.weights[name])
+
+    def accumulate(self, batch: Batch, scale: float) -> None:
+        table, head = self.outer[EMBEDDING]["weight"], self.outer[self.network.head]["weight"]
+        inputs = self._put(batch.inputs)
+        picks = np.flatnonzero(batch.targets != UNTRAINED)
+        targets = self._put(batch.targets[picks].astype(np.int64))
+        scales = torch.full(targets.shape, scale, device=self.device)
+        # Looked up outside autograd, which would build a gradient the size of the whole table for every pass.
+        embedded = table.detach()[inputs].float().requires_grad_(table.requires_grad)
+        hidden = self._hidden(embedded, batch, picks)
+        with torch.no_grad():
+            softmax = kernels.cross_entropy if kernels.serves(hidden) else self._compiled(loss.softmax_loss)
+            chunk = self.tactics.loss_chunk
+            total, grad = loss.chunked_loss(hidden, head.to(self.dtype), head.grad, targets, scales, chunk, softmax)
+        backward(hidden, grad)
+        if table.grad is not None and embedded.grad is not None:
+            table.grad.index_add_(0, inputs, embedded.grad)
+        self.loss += total
+
+    def gradients(self) -> tuple[float, float]:
+        assert self.updater
+        total, norm = torch.stack([self.loss, self.updater.norm()]).tolist()
+        return total, norm
+
+    def step(self, rates: Rates | None) -> None:
+        assert self.updater
+        if rates is not None:
+            self.updater.apply(self.weights, rates, self._compiled)
+        self.updater.flat.zero_()
+        self.loss.zero_()
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> tuple[Array, Array]:
+        picks = np.flatnonzero(batch.targets != UNTRAINED)
+        hidden = self._hidden(self.outer[EMBEDDING]["weight"][self._put(batch.inputs)].float(), batch, picks)
+        head = self.outer[self.network.head]["weight"].to(self.dtype)
+        targets = self._put(batch.targets[picks].astype(np.int64))
+        losses, hits = to_numpy(loss.chunked_scores(hidden, head, targets, self.tactics.loss_chunk))
+        return losses, hits.astype(bool)
+
+    @torch.inference_mode()
+    def logits(self, tokens: list[int], start: int) -> Array:
+        x = self.outer[EMBEDDING]["weight"][self._put(np.array(tokens))].float()
+        attentions = [partial(cache.attend, start=start, window=self.shape.window) for cache in self.caches]
+        x = self._layers(x, np.arange(start, start + len(tokens)), attentions)
+        hidden = rms_norm(x[-1:], self.outer["model.norm"], self.shape.norm_eps, self.dtype)
+        return to_numpy(matmul(hidden, self.outer[self.network.head]["weight"].to(self.dtype).T)[0].float())
+
+    def memory(self) -> int:
+        return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else process.footprint()
+
+    def _hidden(self, x: Tensor, batch: Batch, picks: Array) -> Tensor:
+        """What the head reads at the picked positions."""
+        attention = partial(attend, lengths=batch.lengths, window=self.shape.window)
+        x = self._layers(x, batch.positions(), [attention] * self.shape.layers)
+        x = x if len(picks) == len(x) else x.index_select(0, self._put(picks))
+        return rms_norm(x, self.outer["model.norm"], self.shape.norm_eps, self.dtype)
+
+    def _layers(self, x: Tensor, positions: Array, attentions: Sequence[decoder.Attention]) -> Tensor:
+        angles = self._put(positions.astype(np.float32))[:, None, None] * self.frequencies
+        cos = (torch.cat([angles.cos()] * 2, -1) * self.rope_gain).to(self.dtype)
+        sin = (torch.cat([-angles.sin(), angles.sin()], -1) * self.rope_gain).to(self.dtype)
+        before, after = decoder.before_attention, decoder.after_attention
+        if training := torch.is_grad_enabled():  # scoring is too small a share of a run to repay compiling
+            before, after = self._compiled(before), self._compiled(after)
+
+        def block(x: Tensor, index: int) -> Tensor:
+            attended = attentions[index](*before(x, self.layers[index], cos, sin, self.shape))
+            return after(x, attended.flatten(1), self.layers[index], self.shape)
+
+        for index in range(self.shape.layers):
+            if training and index < self.tactics.recompute:
+                x = recomputed(partial(block, index=index), x)
+            else:
+                x = block(x, index)
+        return x
+
+    def _compiled(self, function: F) -> F:
+        if self.tactics.compile and not self.functions and not _can_compile(self.device):
+            self.tactics = replace(self.tactics, compile=False)
+        if not self.tactics.compile:
+            return function
+        if function not in self.functions:
+            self.functions[function] = torch.compile(function, options={"compile_threads": 1})  # type: ignore[call-overload]
+        return self.functions[function]
+
+    def _put(self, array: Array) -> Tensor:
+        tensor = torch.from_numpy(array)
+        # From pageable memory, a copy to the card would wait for all the work queued before it.
+        return (
+            tensor.pin_memory().to(self.device, non_blocking=True)
+            if self.device.type == "cuda"
+            else tensor.to(self.device)
+        )
+
+
+def _can_compile(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda x: x + 1, options={"compile_threads": 1})(torch.zeros(8, device=device))
+    except Exception as error:  # no C++ compiler, no Triton, no Python headers: each fails in its own way
+        reason = str(error).strip().partition("\n")[0]
+        log.warning("Running without compiling, which is slower: %s", reason)
+        return False
+    return True
+
+
+def from_numpy(array: Array) -> Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    tensor = tensor.detach().cpu()
+    return tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()

@@ -1,0 +1,254 @@
+// Causal attention and cross entropy for CPUs, where they are otherwise half of a small model's step.
+// Written with the compiler's vector types, so -march=native makes it AVX-512, AVX2 or NEON.
+// All sums are float32, and no sum is shared between threads: results do not depend on the thread count.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, WIDE = 4;  // WIDE x 4 sums must fit in the registers
+#elif defined(__AVX__)
+constexpr int LANES = 8, WIDE = 2;
+#else
+constexpr int LANES = 4, WIDE = 4;
+#endif
+constexpr int QUERIES = LANES * WIDE, KEYS = 64;  // the tile of scores that exists at one time
+constexpr float LOG2E = 1.44269504089f, MASKED = -1e30f;
+
+typedef float Floats __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef uint16_t BFloat;
+
+static inline Floats& at(float* p) { return *reinterpret_cast<Floats*>(p); }
+static inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+static inline int round_up(int n, int multiple) { return (n + multiple - 1) / multiple * multiple; }
+
+static inline float read(float x) { return x; }
+static inline float read(BFloat x) {
+    uint32_t bits = uint32_t(x) << 16;
+    float value;
+    std::memcpy(&value, &bits, 4);
+    return value;
+}
+static inline void write(float& to, float x) { to = x; }
+static inline void write(BFloat& to, float x) {
+    uint32_t bits;
+    std::memcpy(&bits, &x, 4);
+    to = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+}
+
+// 2^x for x up to about 0. Tiny results become 0, as subnormal numbers would slow every later product.
+static inline Floats power_of_two(Floats x) {
+    const float shift = 12582912.f;  // adding it leaves the nearest integer in the low bits
+    Floats shifted = x + shift, f = x - (shifted - shift);
+    Floats p = f * 1.5403530e-4f + 1.3390863e-3f;
+    p = (((p * f + 9.6181291e-3f) * f + 5.5503571e-2f) * f + 2.4022651e-1f) * f + 6.9314719e-1f;
+    Floats whole = (Floats)(((Ints)shifted + 127) << 23);
+    return x < -64.f ? Floats{} : (p * f + 1.f) * whole;
+}
+
+// c[m][n] (+)= sum over k of a[m * a_row + k * a_step] * b[k][n], for ROWS rows and VECTORS vectors of columns.
+template <int ROWS, int VECTORS, bool ADD>
+static inline void tile(float* c, const float* a, int a_row, int a_step, float* b, int width, int depth) {
+    Floats sum[ROWS][VECTORS] = {};
+    for (int k = 0; k < depth; k++)
+#pragma GCC unroll 8
+        for (int m = 0; m < ROWS; m++)
+#pragma GCC unroll 4
+            for (int n = 0; n < VECTORS; n++) sum[m][n] += a[m * a_row + k * a_step] * at(b + k * width + n * LANES);
+#pragma GCC unroll 8
+    for (int m = 0; m < ROWS; m++)
+#pragma GCC unroll 4
+        for (int n = 0; n < VECTORS; n++) {
+            Floats& to = at(c + m * width + n * LANES);
+            to = ADD ? to + sum[m][n] : sum[m][n];
+        }
+}
+
+// The same for a multiple of 8 rows, and `width` columns, a multiple of LANES.
+template <bool ADD>
+static inline void product(float* c, const float* a, int a_row, int a_step, float* b, int rows, int width, int depth) {
+    int n = 0;
+    for (; n + QUERIES <= width; n += QUERIES)
+        for (int m = 0; m < rows; m += 4)
+            tile<4, WIDE, ADD>(c + m * width + n, a + m * a_row, a_row, a_step, b + n, width, depth);
+    for (; n < width; n += LANES)
+        for (int m = 0; m < rows; m += 8)
+            tile<8, 1, ADD>(c + m * width + n, a + m * a_row, a_row, a_step, b + n, width, depth);
+}
+
+struct Problem {
+    void *q, *k, *v, *out, *grad_out, *grad_q, *grad_k, *grad_v;  // (tokens, heads, dim); k and v have kv_heads
+    float* log_sums;                                              // (heads, tokens), in base 2
+    const int32_t* starts;                                        // of each sequence, then the end of the last
+    int32_t sequences, heads, kv_heads, dim, window, bfloat, threads;
+};
+
+// One head of one sequence. Scores are held as [key][query], so that softmax needs no sum across a vector.
+template <typename T>
+struct Head {
+    const Problem& p;
+    int start, length, head, kv_head, dim;  // dim is padded with zeros
+    float scale;
+    std::vector<float> keys, values, query_columns;
+    alignas(64) float scores[KEYS * QUERIES];
+
+    Head(const Problem& p, int sequence, int head)
+        : p(p), start(p.starts[sequence]), length(p.starts[sequence + 1] - start), head(head),
+          kv_head(head / (p.heads / p.kv_heads)), dim(round_up(p.dim, std::max(LANES, 8))),
+          scale(1 / std::sqrt(float(p.dim))), keys(round_up(length, 8) * dim), values(keys.size()),
+          query_columns(dim * QUERIES) {
+        for (int t = 0; t < length; t++) {
+            T *k = row(p.k, t, true), *v = row(p.v, t, true);
+            for (int d = 0; d < p.dim; d++) keys[t * dim + d] = read(k[d]), values[t * dim + d] = read(v[d]);
+        }
+    }
+
+    T* row(void* tensor, int t, bool grouped = false) {
+        int64_t index = grouped ? int64_t(start + t) * p.kv_heads + kv_head : int64_t(start + t) * p.heads + head;
+        return static_cast<T*>(tensor) + index * p.dim;
+    }
+
+    float& log_sum(int t) { return p.log_sums[int64_t(head) * p.starts[p.sequences] + start + t]; }
+
+    // Copy a tile's queries to to[query * by_query + feature * by_feature]. Those past the end are zero.
+    void gather(float* to, int by_query, int by_feature, void* tensor, int first, float gain) {
+        for (int i = 0; i < QUERIES; i++) {
+            T* from = row(tensor, std::min(first + i, length - 1));
+            float factor = first + i < length ? gain : 0;
+            for (int d = 0; d < p.dim; d++) to[i * by_query + d * by_feature] = read(from[d]) * factor;
+        }
+    }
+
+    // Call visit(key, count) with `scores` filled, for each tile of keys that these queries can see.
+    template <typename Visit>
+    void each_tile(int first, Visit visit) {
+        gather(query_columns.data(), 1, QUERIES, p.q, first, scale * LOG2E);
+        int end = round_up(std::min(first + QUERIES, length), 8);
+        for (int key = std::max(0, first - p.window + 1) / 8 * 8; key < end; key += KEYS) {
+            int count = std::min(KEYS, end - key);
+            product<false>(scores, &keys[key * dim], dim, 1, query_columns.data(), count, QUERIES, dim);
+            if (key + count > first || first + QUERIES - key > p.window)
+                for (int j = 0; j < count; j++)
+                    for (int i = 0; i < QUERIES; i++) {
+                        bool seen = unsigned(first + i - key - j) < unsigned(p.window);
+                        scores[j * QUERIES + i] = seen ? scores[j * QUERIES + i] : MASKED;
+                    }
+            visit(key, count);
+        }
+    }
+
+    void forward() {
+        std::vector<float> out(dim * QUERIES);
+        for (int first = 0; first < length; first += QUERIES) {
+            float top[QUERIES], total[QUERIES] = {};
+            std::fill_n(top, QUERIES, MASKED / 2);
+            std::fill(out.begin(), out.end(), 0.f);
+            each_tile(first, [&](int key, int count) {
+                for (int i = 0; i < QUERIES; i += LANES) {  // the running softmax of FlashAttention
+                    Floats high = at(top + i), sum = {};
+                    for (int j = 0; j < count; j++) high = larger(high, at(scores + j * QUERIES + i));
+                    for (int j = 0; j < count; j++) {
+                        Floats& score = at(scores + j * QUERIES + i);
+                        sum += score = power_of_two(score - high);
+                    }
+                    Floats shrink = power_of_two(at(top + i) - high);
+                    at(top + i) = high, at(total + i) = at(total + i) * shrink + sum;
+                    for (int d = 0; d < dim; d++) at(&out[d * QUERIES + i]) *= shrink;
+                }
+                product<true>(out.data(), &values[key * dim], 1, dim, scores, dim, QUERIES, count);
+            });
+            for (int i = 0; i < std::min(QUERIES, length - first); i++) {
+                T* to = row(p.out, first + i);
+                float share = 1 / total[i];
+                for (int d = 0; d < p.dim; d++) write(to[d], out[d * QUERIES + i] * share);
+                log_sum(first + i) = top[i] + std::log2(total[i]);
+            }
+        }
+    }
+
+    // grad_k and grad_v have a row for each query head; the caller sums each group.
+    void backward() {
+        std::vector<float> grad_keys(keys.size()), grad_values(keys.size());
+        std::vector<float> queries(QUERIES * dim), grads(queries), grad_columns(queries), grad_queries(queries);
+        alignas(64) float grad_scores[KEYS * QUERIES];
+        for (int first = 0; first < length; first += QUERIES) {
+            int rows = std::min(QUERIES, length - first);
+            gather(queries.data(), dim, 1, p.q, first, scale);
+            gather(grads.data(), dim, 1, p.grad_out, first, 1);
+            gather(grad_columns.data(), 1, QUERIES, p.grad_out, first, 1);
+            gather(grad_queries.data(), 1, QUERIES, p.out, first, 1);
+            float log_sums[QUERIES] = {}, along[QUERIES] = {};
+            for (int i = 0; i < rows; i++) log_sums[i] = log_sum(first + i);
+            for (int d = 0; d < p.dim; d++)
+                for (int i = 0; i < QUERIES; i++) along[i] += grad_queries[d * QUERIES + i] * grad_columns[d * QUERIES + i];
+            std::fill(grad_queries.begin(), grad_queries.end(), 0.f);
+            each_tile(first, [&](int key, int count) {
+                product<false>(grad_scores, &values[key * dim], dim, 1, grad_columns.data(), count, QUERIES, dim);
+                for (int j = 0; j < count; j++)
+                    for (int i = 0; i < QUERIES; i += LANES) {
+                        Floats &score = at(scores + j * QUERIES + i), &grad = at(grad_scores + j * QUERIES + i);
+                        score = power_of_two(score - at(log_sums + i));
+                        grad = score * (grad - at(along + i));
+                    }
+                product<true>(&grad_values[key * dim], scores, QUERIES, 1, grads.data(), count, dim, rows);
+                product<true>(&grad_keys[key * dim], grad_scores, QUERIES, 1, queries.data(), count, dim, rows);
+                product<true>(grad_queries.data(), &keys[key * dim], 1, dim, grad_scores, dim, QUERIES, count);
+            });
+            for (int i = 0; i < rows; i++) {
+                T* to = row(p.grad_q, first + i);
+                for (int d = 0; d < p.dim; d++) write(to[d], grad_queries[d * QUERIES + i] * scale);
+            }
+        }
+        for (int t = 0; t < length; t++) {
+            T *k = row(p.grad_k, t), *v = row(p.grad_v, t);
+            for (int d = 0; d < p.dim; d++) write(k[d], grad_keys[t * dim + d]), write(v[d], grad_values[t * dim + d]);
+        }
+    }
+};
+
+template <typename T>
+static void all_heads(const Problem& p) {
+#pragma omp parallel for schedule(dynamic) num_threads(p.threads)
+    for (int item = 0; item < p.sequences * p.heads; item++) {
+        Head<T> head(p, item / p.heads, item % p.heads);
+        p.grad_out ? head.backward() : head.forward();
+    }
+}
+
+// The forward pass, or with grad_out the backward pass.
+extern "C" void attention(const Problem* p) { p->bfloat ? all_heads<BFloat>(*p) : all_heads<float>(*p); }
+
+template <typename T>
+static void all_rows(T* logits, const int64_t* targets, float* losses, int rows, int size, int threads) {
+#pragma omp parallel num_threads(threads)
+    {
+        std::vector<float> scratch(round_up(size, LANES));
+        float* p = scratch.data();
+#pragma omp for
+        for (int r = 0; r < rows; r++) {
+            T* row = logits + int64_t(r) * size;
+            for (int i = 0; i < size; i++) p[i] = read(row[i]);
+            std::fill(p + size, p + scratch.size(), MASKED);
+            Floats highs = at(p), sums = {};
+            for (int i = 0; i < size; i += LANES) highs = larger(highs, at(p + i));
+            float high = highs[0], total = 0, chosen = p[targets[r]];
+            for (int i = 0; i < LANES; i++) high = std::max(high, highs[i]);
+            for (int i = 0; i < size; i += LANES) sums += at(p + i) = power_of_two((at(p + i) - high) * LOG2E);
+            for (int i = 0; i < LANES; i++) total += sums[i];
+            losses[r] = high - chosen + std::log(total);
+            p[targets[r]] -= total;
+            float share = 1 / total;
+            for (int i = 0; i < size; i++) write(row[i], p[i] * share);
+        }
+    }
+}
+
+// Each row's loss. Its logits are replaced by their gradient.
+extern "C" void cross_entropy(void* logits, const int64_t* targets, float* losses, int rows, int size, int bfloat, int threads) {
+    bfloat ? all_rows(static_cast<BFloat*>(logits), targets, losses, rows, size, threads)
+           : all_rows(static_cast<float*>(logits), targets, losses, rows, size, threads);
+}

@@ -1,0 +1,34 @@
+"""Trading time for memory. PyTorch's own helpers for this import its compiler, which takes seconds and 100 MB."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def backward(output: Tensor, grad: Tensor) -> None:
+    """The same as `output.backward(grad)`."""
+    (output * grad).sum().backward()
+
+
+def recomputed(block: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`block(x)`, keeping only `x` until the backward pass. The block's weights get their gradients as usual."""
+    # With a frozen embedding nothing before the block needs a gradient, and its backward pass would never run.
+    return _Recomputed.apply(block, x if x.requires_grad else x.detach().requires_grad_())
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, block: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        ctx.block = block
+        ctx.save_for_backward(x)
+        with torch.enable_grad():  # so that both runs use the same compiled code
+            return block(x.detach().requires_grad_()).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            backward(ctx.block(x), grad)
+        return None, x.grad

@@ -1,0 +1,47 @@
+"""Making a command's flags from the settings schema."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from cyclopts import Group, Parameter
+
+from homespun.settings.schema import Request
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The first setting of each group in the help.
+GROUPS = {
+    "name": "Model",
+    "data": "Data",
+    "steps": "Length",
+    "optimizer": "Optimizer",
+    "device": "Machine",
+    "overwrite": "Run",
+}
+
+
+def with_settings(command: F) -> F:
+    """Replace `**settings` with a flag for each setting. Values stay text: the schema converts and checks them."""
+    own = inspect.signature(command).parameters.values()
+    flags = [parameter for parameter in own if parameter.kind is parameter.KEYWORD_ONLY]
+    for name, field in Request.model_fields.items():
+        if name in GROUPS:
+            group = Group(GROUPS[name], sort_key=list(GROUPS).index(name))
+        kind: Any = {bool: bool, list[str]: list[str]}.get(field.annotation, str)  # type: ignore[arg-type]
+        default = f" Default: {field.default}." if field.default not in (None, [], False) else ""
+        options = Parameter(
+            help=f"{field.description}{default}",
+            group=group,
+            consume_multiple=(1, None) if kind == list[str] else None,
+            negative_iterable=(),
+            json_list=False,
+        )
+        flags.append(
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, options]
+            )
+        )
+    command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    command.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return command

@@ -1,0 +1,141 @@
+"""The commands that use a model or make a tokenizer."""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+import homespun
+from homespun.cli.terminal import say, say_json
+
+Run = Annotated[str, Parameter(help="A run's name or folder, a model folder or a hub id.")]
+Data = Annotated[
+    list[str] | None,
+    Parameter(help="Files, folders or globs.", consume_multiple=(1, None), negative=(), json_list=False),
+]
+Checkpoint = Annotated[str, Parameter(help="last, best or a step.")]
+Device = Annotated[str, Parameter(help="auto, cpu, cuda:N, mps, mlx or mlx:cpu.")]
+Precision = Annotated[str, Parameter(help="auto, float32, bfloat16 or float16.")]
+Json = Annotated[bool, Parameter(help="Print the result as one JSON object.", negative=())]
+Skip = Annotated[bool, Parameter(help="Skip and count rows that cannot be parsed.", negative=())]
+
+
+def generate(
+    *,
+    run: Run,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
+    max_tokens: int = 200,
+    temperature: float = 0.8,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    seed: int | None = None,
+    checkpoint: Checkpoint = "last",
+    device: Device = "auto",
+    precision: Precision = "auto",
+    json: Json = False,
+) -> None:
+    """Continue a prompt.
+
+    Args:
+        prompt: The text to continue.
+        max_tokens: Stop after this many tokens.
+        temperature: 0 always takes the likeliest token.
+        top_p: Keep the likeliest tokens, up to this much probability.
+        top_k: Keep this many tokens; 0 keeps all.
+        min_p: Keep tokens with at least this share of the likeliest one's probability.
+        repetition_penalty: Above 1, tokens seen before become less likely.
+        seed: Makes sampling repeatable.
+    """
+    from homespun.api import stream_text
+    from homespun.runs.models import open_model
+    from homespun.sampling import Sampler
+
+    sampler = Sampler(max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed)
+    pieces = stream_text(open_model(run, checkpoint), prompt, sampler, device, precision)
+    if json:
+        return say_json({"text": "".join(pieces)})
+    for piece in pieces:
+        say(piece, end="")
+    say()
+
+
+def eval(
+    *,
+    run: Run,
+    data: Data = None,
+    seq_len: int | None = None,
+    skip_bad_rows: Skip = False,
+    checkpoint: Checkpoint = "last",
+    device: Device = "auto",
+    precision: Precision = "auto",
+    json: Json = False,
+) -> None:
+    """Measure loss, perplexity and bits per byte on some data.
+
+    Args:
+        seq_len: Tokens in a row. The default is the run's.
+    """
+    scores = homespun.eval(
+        run,
+        data or [],
+        seq_len=seq_len,
+        skip_bad_rows=skip_bad_rows,
+        checkpoint=checkpoint,
+        device=device,
+        precision=precision,
+    )
+    if json:
+        return say_json(scores)
+    for name, value in vars(scores).items():
+        say(f"{name:<14}{value:.4f}" if isinstance(value, float) else f"{name:<14}{value:,}")
+
+
+def plot(*runs: str, out_path: str | None = None, json: Json = False) -> None:
+    """Draw the loss of one run or several.
+
+    Args:
+        runs: Names under runs/, or folders.
+        out_path: A .png, .svg, .pdf or .jpg file.
+    """
+    _say_path(homespun.plot(*runs, out_path=out_path), json)
+
+
+def export(
+    *, run: Run, out_path: str, format: Literal["hf", "mlx"] = "hf", checkpoint: Checkpoint = "last", json: Json = False
+) -> None:
+    """Write a model folder that transformers and mlx-lm load.
+
+    Args:
+        out_path: A new or empty folder.
+        format: The tool that will read it.
+    """
+    _say_path(homespun.export(run, out_path, format=format, checkpoint=checkpoint), json)
+
+
+def tokenizer(
+    *,
+    data: Data = None,
+    vocab_size: int | None = None,
+    out_path: str | None = None,
+    skip_bad_rows: Skip = False,
+    config: str | None = None,
+    json: Json = False,
+) -> None:
+    """Train a byte-level BPE tokenizer.
+
+    Args:
+        vocab_size: Default: 8192.
+        out_path: A new or empty folder. Default: tokenizer.
+        config: A YAML file with any of these settings.
+    """
+    path = homespun.tokenizer(
+        data=data, vocab_size=vocab_size, out_path=out_path, skip_bad_rows=skip_bad_rows or None, config=config
+    )
+    _say_path(path, json)
+
+
+def _say_path(path: object, json: bool) -> None:
+    if json:
+        return say_json({"path": path})
+    say(path)

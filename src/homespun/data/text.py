@@ -1,0 +1,125 @@
+"""Plain text as one stream of tokens on disk, cut into full rows."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from homespun.data.batches import UNTRAINED, Example
+from homespun.data.cache import cached
+from homespun.data.documents import read_documents
+from homespun.data.order import shuffled
+from homespun.data.rows import Tally
+from homespun.data.sources import content_key
+from homespun.data.vocabulary import Vocabulary
+from homespun.errors import InputError
+from homespun.files import read_json, write_json
+from homespun.tensors import Array
+
+log = logging.getLogger(__name__)
+
+GROUP = 2**19  # characters handed to the tokenizer's threads at once
+
+
+@dataclass(frozen=True)
+class Text:
+    """Spans of a token store, read as one ring in rows of `seq_len`. Each token is a target once an epoch."""
+
+    path: Path
+    dtype: str
+    spans: tuple[tuple[int, int], ...]  # start and length
+    seq_len: int
+    bytes: int  # of the text that the tokens stand for
+    tally: Tally
+
+    @property
+    def tokens(self) -> int:
+        return sum(length for _, length in self.spans)
+
+    def __len__(self) -> int:
+        return -(-self.tokens // self.seq_len)
+
+    def step(self, step: int, batch_size: int, seed: int) -> list[Example]:
+        """The rows of a step, counted from 1. Epochs run into each other, so every step is full."""
+        places = range((step - 1) * batch_size, step * batch_size)
+        return self._rows([shuffled(place % len(self), len(self), seed, place // len(self)) for place in places])
+
+    def steps_for(self, epochs: float, batch_size: int) -> int:
+        return max(1, int(np.ceil(epochs * len(self) / batch_size)))
+
+    def in_order(self, count: int) -> Iterator[list[Example]]:
+        """Every row, `count` at a time. The part of the last row that wraps round is not scored again."""
+        for start in range(0, len(self), count):
+            rows = self._rows(range(start, min(start + count, len(self))))
+            if start + count >= len(self):
+                rows[-1].targets[self.tokens - (len(self) - 1) * self.seq_len :] = UNTRAINED
+            yield rows
+
+    def split(self, count: int, vocabulary: Vocabulary) -> tuple["Text", "Text"]:
+        """The rest, and `count` tokens from evenly spaced places. Neither depends on the seed or the row length."""
+        places = min(max(count // 2048, 1), 64)
+        stride, length = self.tokens // places, count // places
+        ends = [stride * (place + 1) for place in range(places - 1)] + [self.tokens]
+        taken = replace(self, spans=tuple((end - length, length) for end in ends))
+        rest = tuple((start, end - length - start) for start, end in zip([0, *ends], ends, strict=False))
+        size = sum(len(vocabulary.decode(self._take(np.arange(end - length, end)).tolist()).encode()) for end in ends)
+        return replace(self, spans=rest, bytes=self.bytes - size), replace(taken, bytes=size)
+
+    def _rows(self, indices: Sequence[int]) -> list[Example]:
+        tokens = self._take(np.array(indices)[:, None] * self.seq_len + np.arange(-1, self.seq_len))
+        return [Example(row[:-1], row[1:].copy()) for row in tokens]
+
+    def _take(self, places: Array) -> Array:
+        starts, lengths = np.array(self.spans).T
+        ends = np.cumsum(lengths)
+        places = places % ends[-1]
+        places += (starts + lengths - ends)[np.searchsorted(ends, places, side="right")]
+        # Mapped anew for each row: a lasting map would add every page ever read to the process's footprint.
+        rows = [np.memmap(self.path, self.dtype, mode="r")[row].astype(np.int32) for row in np.atleast_2d(places)]
+        return np.stack(rows).reshape(places.shape)
+
+
+def open_text(files: Sequence[Path], vocabulary: Vocabulary, seq_len: int, skip_bad_rows: bool) -> Text:
+    key = (content_key(files), vocabulary.key, skip_bad_rows)
+    folder = cached("text", key, lambda folder: _tokenize(files, vocabulary, Tally(skip_bad_rows), folder))
+    facts = read_json(folder / "facts.json")
+    spans = ((0, facts["tokens"]),)
+    return Text(folder / "tokens.bin", facts["dtype"], spans, seq_len, facts["bytes"], Tally(**facts["tally"]))
+
+
+def _tokenize(files: Sequence[Path], vocabulary: Vocabulary, tally: Tally, folder: Path) -> None:
+    log.info("Tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
+    dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
+    opening = [token for token in vocabulary.opening if token != vocabulary.end]
+    bos = vocabulary.decode(opening, special=True)
+    pending: list[str | list[int]] = []
+    size = written = 0
+
+    with (folder / "tokens.bin").open("wb") as file:
+
+        def flush() -> None:
+            encoded = iter(vocabulary.encode_all([part for part in pending if isinstance(part, str)]))
+            for part in pending:
+                file.write(np.array(next(encoded) if isinstance(part, str) else part, dtype).tobytes())
+            pending.clear()
+
+        for document in read_documents(files, tally):
+            pending.append(opening)
+            for index, piece in enumerate(document):
+                size += len(piece.encode())
+                # A text that spells out its own BOS gets one, not two.
+                pending.append(piece.removeprefix(bos if index == 0 else " " if vocabulary.adds_space else ""))
+                if size - written >= GROUP or len(pending) > 4096:
+                    flush()
+                    written = size
+            pending.append([vocabulary.end])
+        flush()
+        file.flush()
+        os.fsync(file.fileno())
+        tokens = file.tell() // np.dtype(dtype).itemsize
+    if not tokens:
+        raise InputError(f"There is no text in {files[0]}: {tally}.")
+    write_json(folder / "facts.json", {"dtype": dtype, "tokens": tokens, "bytes": size, "tally": asdict(tally)})

@@ -1,0 +1,92 @@
+"""A tokenizer with the little that training needs to know about it. Every back end shares it."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from homespun import hub
+from homespun.errors import InputError
+from homespun.files import fingerprint, read_json, write_json, write_text
+
+END_TOKENS = ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>")
+
+
+class Vocabulary:
+    def __init__(self, definition: str, config: dict[str, Any]) -> None:
+        """`definition` and `config` are the contents of tokenizer.json and tokenizer_config.json."""
+        self.definition = definition
+        self.config = config
+
+    @classmethod
+    def open(cls, name: str | Path) -> "Vocabulary":
+        path = Path(name)
+        if not path.is_file():
+            path = hub.fetch(str(name), hub.TOKENIZER_FILES, "tokenizer.json") / "tokenizer.json"
+        config: dict[str, Any] = {}
+        for file in (path.with_name("special_tokens_map.json"), path.with_name("tokenizer_config.json")):
+            config |= read_json(file) if file.exists() else {}
+        if (template := path.with_name("chat_template.jinja")).exists():
+            config["chat_template"] = template.read_text(encoding="utf-8")
+        config |= {
+            key: value["content"] for key, value in config.items() if key.endswith("_token") and isinstance(value, dict)
+        }
+        try:
+            vocabulary = cls(path.read_text(encoding="utf-8"), config)
+            known = vocabulary.tokenizer.token_to_id
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"{path} is not a tokenizer ({error}).") from None
+        ends = [token for token in (config.get("eos_token"), *END_TOKENS) if token and known(token) is not None]
+        if not ends:
+            raise InputError(f"{path} has no end-of-text token. Name one as eos_token in tokenizer_config.json.")
+        config["eos_token"] = ends[0]
+        return vocabulary
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / "tokenizer.json", self.definition)
+        # This class takes tokenizer.json as it is, and transformers 4 and 5 both know its name.
+        config = {key: value for key, value in self.config.items() if key != "auto_map"}
+        write_json(folder / "tokenizer_config.json", config | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = Tokenizer.from_str(self.definition)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text
+        return tokenizer
+
+    @cached_property
+    def key(self) -> str:
+        return fingerprint(json.loads(self.definition), self.config["eos_token"])
+
+    @cached_property
+    def size(self) -> int:
+        return int(max(self.tokenizer.get_vocab().values())) + 1
+
+    @cached_property
+    def end(self) -> int:
+        return int(self.tokenizer.token_to_id(self.config["eos_token"]))
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """What this tokenizer puts before a text: its BOS, or nothing."""
+        encoding = self.tokenizer.encode("a")
+        return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether it puts a space before any text, as SentencePiece does."""
+        return self.encode("a b") != self.encode("a") + self.encode(" b")
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special))

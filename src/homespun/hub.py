@@ -1,0 +1,50 @@
+"""A local folder, or a Hugging Face repository brought into the local cache."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from homespun.errors import InputError
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+DESCRIPTION_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+
+def is_hub_id(name: str) -> bool:
+    """`owner/name`, unless that reads as a path here."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).exists() and not name.startswith("runs/")
+
+
+def fetch(name: str, files: Sequence[str], needed: str, revision: str | None = None) -> Path:
+    """The folder of `name`, holding those of `files` that it has. `needed` is a pattern that must be among them."""
+    folder = _download(name, files, revision) if is_hub_id(name) else Path(name).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"{name} is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M.")
+    if not any(folder.glob(needed)):
+        raise InputError(f"{name} has no {needed}.")
+    return folder
+
+
+def _download(name: str, files: Sequence[str], revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    try:
+        with disable_progress_bars():
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise InputError(
+            f"{name} is neither a folder here nor a model on the hub. If it is private, run `hf auth login`."
+        ) from None
+    except Exception as error:  # the HTTP client's own errors pass through the hub library
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} is not a folder here, and could not be fetched from the hub ({reason}). "
+            "Check the name and the connection; the same command continues a download."
+        ) from None
+    return folder

@@ -1,0 +1,1 @@
+"""A model without a framework: names, shapes, roles and initial values."""

@@ -1,0 +1,1 @@
+"""Update rules and schedules, written once for every back end."""

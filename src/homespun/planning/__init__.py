@@ -1,0 +1,1 @@
+"""From facts about a model and a machine to a plan."""

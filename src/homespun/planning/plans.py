@@ -1,0 +1,59 @@
+"""A plan: whether a run fits, how it will be computed, and how long it will take."""
+
+from dataclasses import dataclass, field
+
+from homespun.backends.engine import Tactics
+from homespun.machine.devices import Device
+from homespun.machine.table import Ceiling
+from homespun.planning.memory import memory_parts
+from homespun.planning.speed import step_seconds
+from homespun.planning.work import Work
+from homespun.runs.checkpoints import KEEP_LAST
+
+
+@dataclass(frozen=True)
+class Plan:
+    fits: bool
+    peak_bytes: int
+    budget_bytes: int
+    parts: dict[str, int]
+    disk_bytes: int
+    device: str
+    hardware: str
+    parameters: int
+    trained_parameters: int
+    seq_len: int
+    batch_size: int
+    precision: str
+    micro_batch: int
+    loss_chunk: int
+    recompute: int
+    compile: bool
+    tokens_per_second: float
+    steps: int | None  # unknown without data or a length
+    seconds: float | None
+    alternatives: list[str] = field(default_factory=list)  # flags that make it fit, the nearest first
+
+
+def make_plan(work: Work, device: Device, tactics: Tactics, ceiling: Ceiling) -> Plan:
+    parts = memory_parts(work, device, tactics)
+    seconds = step_seconds(work, device, tactics, ceiling)
+    steps = max(1, round(work.minutes * 60 / seconds)) if work.minutes else work.steps
+    return Plan(
+        fits=sum(parts.values()) <= device.budget,
+        peak_bytes=sum(parts.values()),
+        budget_bytes=device.budget,
+        parts=parts,
+        # The last ones, the best, and the one being written.
+        disk_bytes=work.checkpoint_bytes * min(KEEP_LAST + 2, steps or KEEP_LAST + 2),
+        device=device.name,
+        hardware=device.label,
+        parameters=work.network.parameters,
+        trained_parameters=work.trained,
+        seq_len=work.seq_len,
+        batch_size=work.batch_size,
+        tokens_per_second=work.step_tokens / seconds,
+        steps=steps,
+        seconds=work.minutes * 60 if work.minutes else steps and steps * seconds,
+        **vars(tactics),
+    )

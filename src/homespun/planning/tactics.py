@@ -1,0 +1,70 @@
+"""Choosing the fastest way to compute a step that fits. The choice follows rules, never a timing."""
+
+import itertools
+from dataclasses import replace
+
+from homespun.backends.engine import Tactics
+from homespun.errors import InputError
+from homespun.machine.devices import Device, Precision
+from homespun.machine.table import rated_ceiling
+from homespun.planning.memory import memory_parts
+from homespun.planning.speed import step_seconds
+from homespun.planning.work import Work
+from homespun.settings.schema import Settings
+
+HEADROOM = 1.05  # the most by which a prediction is expected to fall short
+COMPILE_SECONDS = 40.0
+
+
+def choose_tactics(work: Work, device: Device, settings: Settings) -> Tactics:
+    """The fastest that fit with room to spare; failing that, those that need the least memory."""
+    ladder = candidates(work, device, settings)
+    roomy = (tactics for tactics in ladder if peak_bytes(work, device, tactics) * HEADROOM <= device.budget)
+    return next(roomy, None) or min(ladder, key=lambda tactics: peak_bytes(work, device, tactics))
+
+
+def leaner_tactics(work: Work, device: Device, settings: Settings, tactics: Tactics) -> Tactics | None:
+    """After memory ran out: the fastest that need clearly less, whatever micro-batch was asked for."""
+    free = settings.but(micro_batch=None, recompute="auto", compile="on" if tactics.compile else "off")
+    peaks = {each: peak_bytes(work, device, each) for each in candidates(work, device, free)}
+    now, least = peak_bytes(work, device, tactics), min(peaks.values())
+    return next((each for each, peak in peaks.items() if peak < now and peak <= least + 0.6 * (now - least)), None)
+
+
+def peak_bytes(work: Work, device: Device, tactics: Tactics) -> int:
+    return sum(memory_parts(work, device, tactics).values())
+
+
+def candidates(work: Work, device: Device, settings: Settings) -> list[Tactics]:
+    """Every way that the settings allow, the fastest first."""
+    shape = work.network.shape
+    precision = choose_precision(settings.precision, device, shape.width)
+    ceiling = rated_ceiling(device, precision)
+    # Past these sizes a pass gets no faster: a CPU's caches overflow, and a GPU is full.
+    pass_tokens = {"cpu": 512 * max(device.threads, 2), "metal": 2**13, "cuda": 2**16}[device.kind]
+    most = min(max(pass_tokens // work.seq_len, 1), work.batch_size)
+    # Only sizes that split the batch evenly, or as evenly as that number of passes allows.
+    rows = sorted({-(-work.batch_size // -(-work.batch_size // size)) for size in range(1, most + 1)})
+    rows = [min(settings.micro_batch, work.batch_size)] if settings.micro_batch else rows[:-12:4] + rows[-12:]
+    chunk = 4096 if device.kind != "cpu" else 512 if shape.width >= 256 and shape.vocab_size <= 2**14 else 256
+    chunks = [chunk >> halvings for halvings in range(7) if chunk >> halvings >= 64]
+    named: dict[str | int, list[int]] = {"auto": list(range(shape.layers + 1)), "on": [shape.layers], "off": [0]}
+    layers = named.get(settings.recompute) or [min(int(settings.recompute), shape.layers)]
+
+    best = Tactics(precision, rows[-1], chunk, layers[0])
+    eager, compiled = (step_seconds(work, device, replace(best, compile=on), ceiling) for on in (False, True))
+    steps = work.steps or (work.minutes or 0) * 60 / eager
+    # On a CPU, MLX compiles each kernel with g++ and gains next to nothing.
+    gains = steps * (eager - compiled) > 2 * COMPILE_SECONDS and device.name != "mlx:cpu"
+    compiles = {"on": [True], "off": [False], "auto": [True, False] if gains else [False]}[settings.compile]
+    every = [Tactics(precision, *each) for each in itertools.product(rows, chunks, layers, compiles)]
+    return sorted(every, key=lambda tactics: step_seconds(work, device, tactics, ceiling))
+
+
+def choose_precision(asked: str, device: Device, width: int) -> Precision:
+    if asked == "auto":
+        # A narrow model on a CPU spends most of its time outside matmuls, so it keeps float32's accuracy.
+        return "float32" if device.half is None or (device.kind == "cpu" and width < 256) else device.half
+    if asked == "bfloat16" and device.kind == "cuda" and device.half != "bfloat16":
+        raise InputError(f"precision bfloat16 needs an Ampere card or newer, and {device.label} is older. Use auto.")
+    return asked  # type: ignore[return-value]

@@ -1,0 +1,93 @@
+"""The run folder."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from homespun.data.vocabulary import Vocabulary
+from homespun.errors import InputError
+from homespun.files import new_folder, rename, write_text
+from homespun.runs.checkpoints import Checkpoints
+from homespun.runs.format import read_record, write_record
+from homespun.settings.reading import suggestion
+from homespun.settings.schema import ACTIONS, Settings
+
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """run.json: what the run is. Written once; a resume must agree with it."""
+
+    settings: dict[str, Any]  # resolved
+    given: list[str]  # those of them that the user set
+    contents: dict[str, str]  # a digest of what each of `data`, `val_data` and `tokenizer` held
+    config: dict[str, Any]  # the model's config.json
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = path / "metrics.jsonl"
+        self.picture = path / "loss.png"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    @classmethod
+    def find(cls, run: str | Path) -> "RunFolder | None":
+        """A name under runs/, or a folder."""
+        folders = (cls(RUNS / run), cls(Path(run).expanduser()))
+        return next((folder for folder in folders if folder.exists()), None)
+
+    @classmethod
+    def named(cls, run: str | Path) -> "RunFolder":
+        if folder := cls.find(run):
+            return folder
+        known = [path.parent.name for path in RUNS.glob("*/run.json")]
+        raise InputError(f"There is no run {str(run)!r}, under {RUNS}/ or as a folder.{suggestion(str(run), known)}")
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def identity(self) -> Identity:
+        return Identity(**read_record(self.path / "run.json"))
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.open(self.path / "tokenizer" / "tokenizer.json")
+
+    def create(self, identity: Identity, vocabulary: Vocabulary) -> None:
+        with new_folder(self.path) as aside:
+            (aside / "tokenizer").mkdir()
+            (aside / "checkpoints").mkdir()
+            vocabulary.save(aside / "tokenizer")
+            write_record(aside / "run.json", asdict(identity))
+
+    def write_config(self, settings: Settings) -> None:
+        values = settings.model_dump(exclude=set(ACTIONS))
+        write_text(self.path / "config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def set_aside(self) -> Path:
+        names = (self.path.with_name(f"{self.path.name}.old-{count}") for count in itertools.count(1))
+        aside = next(path for path in names if not path.exists())
+        rename(self.path, aside)
+        return aside
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process ends, however that happens."""
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{self.path} is being trained by another process. Stop it, or use another --name."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,99 @@
+"""Generating text. The engine gives logits; choosing among them is the same on every back end."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from homespun.backends.engine import Engine
+from homespun.data.vocabulary import Vocabulary
+from homespun.errors import HomespunError, InputError
+from homespun.tensors import Array
+
+PREFILL = 512  # prompt tokens in one pass
+
+
+@dataclass(frozen=True)
+class Sampler:
+    max_tokens: int = 200
+    temperature: float = 0.8
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_tokens": (self.max_tokens >= 1, "1 or more"),
+            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "top_k": (self.top_k >= 0, "0 or more"),
+            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
+            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
+            "seed": (self.seed is None or self.seed >= 0, "0 or more"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise InputError(f"{name} cannot be {getattr(self, name)}: it should be {rule}.")
+
+    def probabilities(self, logits: Array, seen: Collection[int]) -> Array:
+        """The filters apply in transformers' order."""
+        logits = logits.astype(np.float64)
+        if self.repetition_penalty != 1:
+            ids = list(seen)
+            logits[ids] *= np.where(logits[ids] > 0, 1 / self.repetition_penalty, self.repetition_penalty)
+        if self.temperature == 0:
+            return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)
+        odds = np.exp((logits - logits.max()) / self.temperature)
+        if self.top_k or self.top_p < 1:
+            order = np.argsort(-odds, kind="stable")
+            odds[order[self.top_k or len(order) :]] = 0
+            likelier = np.cumsum(odds[order]) - odds[order]
+            odds[order[likelier >= self.top_p * odds.sum()]] = 0
+        odds[odds < self.min_p] = 0
+        return odds / odds.sum()
+
+    def tokens(self, engine: Engine, prompt: Sequence[int], stops: Collection[int], known: int) -> Iterator[int]:
+        """Ids from `known` up pad the model's table, and no text stands for them."""
+        random = np.random.default_rng(self.seed)
+        seen, pending, start = set(prompt), list(prompt), 0
+        for _ in range(self.max_tokens):
+            while pending:
+                piece, pending = pending[:PREFILL], pending[PREFILL:]
+                logits = engine.logits(piece, start)[:known]
+                start += len(piece)
+            if not np.isfinite(logits).all():
+                raise HomespunError(
+                    "The model's logits are not finite. Try another --checkpoint, or --precision float32."
+                )
+            chances = self.probabilities(logits, seen)
+            token = int(chances.argmax() if self.temperature == 0 else random.choice(len(chances), p=chances))
+            if token in stops:
+                return
+            yield token
+            seen.add(token)
+            pending = [token]
+
+
+def prompt_tokens(vocabulary: Vocabulary, prompt: str) -> list[int]:
+    """With no prompt, the model continues from the end of a document."""
+    prompt = prompt.removeprefix(vocabulary.decode(vocabulary.opening, special=True))
+    return vocabulary.opening + vocabulary.encode(prompt) or [vocabulary.end]
+
+
+def as_text(vocabulary: Vocabulary, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
+    """Text as soon as it is whole: a character may span tokens, and a token's leading space depends on the one before."""
+    window, shown = list(before[-4:]), len(before[-4:])
+    text = done = vocabulary.decode(window)
+    for token in tokens:
+        window.append(token)
+        text = vocabulary.decode(window)
+        if len(text) > len(done) and not text.endswith("\ufffd"):
+            yield text[len(done) :]
+            window = window[shown:]
+            shown = len(window)
+            text = done = vocabulary.decode(window)
+    if len(text) > len(done):
+        yield text[len(done) :]

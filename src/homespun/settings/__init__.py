@@ -1,0 +1,1 @@
+"""The schema, the presets, and config files."""

@@ -1,0 +1,59 @@
+"""The preset models, and the defaults that follow from a model's size."""
+
+from typing import Any, NamedTuple
+
+from homespun.errors import InputError
+from homespun.settings.schema import Settings
+from homespun.units import round_up
+
+
+class Preset(NamedTuple):
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    vocab_size: int
+    seq_len: int
+    step_tokens: int
+
+
+PRESETS = {
+    "2m": Preset(4, 128, 256, 8, 8, 8192, 256, 2**12),
+    "10m": Preset(6, 320, 896, 5, 5, 8192, 512, 2**13),
+    "30m": Preset(8, 512, 1408, 8, 8, 8192, 512, 2**14),
+    "124m": Preset(16, 768, 2048, 12, 4, 32768, 1024, 2**17),
+    "350m": Preset(28, 1024, 2816, 16, 4, 32768, 2048, 2**18),
+    "1b": Preset(20, 2048, 5632, 16, 8, 32768, 2048, 2**19),
+}
+
+
+def pretraining_defaults(settings: Settings) -> dict[str, Any]:
+    preset = PRESETS[settings.model.lower()]
+    width = settings.width or preset.width
+    heads = settings.heads or preset.heads
+    seq_len = settings.seq_len or preset.seq_len
+    optimizer = settings.optimizer or "muon"
+    grouped = preset.kv_heads < preset.heads and heads % preset.kv_heads == 0
+    if (settings.rope_scaling is None) != (settings.rope_factor is None):
+        raise InputError("rope_scaling and rope_factor go together. Set both or neither.")
+    return {
+        "layers": preset.layers,
+        "width": width,
+        "mlp_width": round_up(preset.mlp_width * width // preset.width, 32),
+        "heads": heads,
+        "kv_heads": preset.kv_heads if grouped else heads,
+        "tie_embeddings": True,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "rope_theta": 10_000.0,
+        "vocab_size": preset.vocab_size,
+        "seq_len": seq_len,
+        "batch_size": max(1, preset.step_tokens // seq_len),
+        "optimizer": optimizer,
+        "lr": float(f"{(6e-3 if optimizer == 'muon' else 3e-3) * (128 / max(width, 128)) ** 0.75:.2g}"),
+        "schedule": "wsd",
+        "warmup": 0.03,
+        "weight_decay": 0.1,
+        "beta2": 0.95,
+    }

@@ -1,0 +1,67 @@
+"""From a config file and flags to checked settings: defaults, then the file, then the flags."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from homespun.errors import InputError
+from homespun.settings.schema import LENGTHS, Settings
+
+
+def read_settings(values: Mapping[str, Any]) -> Settings:
+    """`values` are flags or keyword arguments, among them `config`. None means unset."""
+    flags = {key: value for key, value in values.items() if value is not None}
+    config = flags.pop("config", None)
+    from_file = read_yaml(Path(config)) if config is not None else {}
+    for key in (*from_file, *flags):
+        if key not in Settings.model_fields:
+            where = f"{config}: " if key in from_file else ""
+            raise InputError(f"{where}{key} is not a setting.{suggestion(key, Settings.model_fields)}")
+    if flags.keys() & LENGTHS:  # a flag's length replaces the file's, whichever unit each has
+        from_file = {key: value for key, value in from_file.items() if key not in LENGTHS}
+    merged = {key: value for key, value in (from_file | flags).items() if value is not None}
+    if len(lengths := [key for key in LENGTHS if key in merged]) > 1:
+        raise InputError(f"{' and '.join(lengths)} each set the length of the run. Keep one.")
+    try:
+        return Settings(**merged)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        where = "" if key in flags else f"{config}: "
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise InputError(f"{where}{key} cannot be {merged[key]!r:.80}: {reason}.") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()  # as bytes, so that the parser sees a byte-order mark
+        _refuse_repeats(path, yaml.compose(content, yaml.SafeLoader))
+        values = yaml.safe_load(content)
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise InputError(f"{path} is not a YAML text file.") from None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} should hold one `setting: value` on each line.")
+    return {str(key): value for key, value in (values or {}).items()}
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _refuse_repeats(path: Path, root: yaml.Node | None) -> None:
+    """YAML would silently keep the later of two values."""
+    seen = set()
+    for key, _ in root.value if isinstance(root, yaml.MappingNode) else ():
+        if str(key.value) in seen:
+            raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value} is set twice.")
+        seen.add(str(key.value))

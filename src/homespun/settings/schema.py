@@ -1,0 +1,144 @@
+"""Every setting, declared once. Each is a YAML key, a flag and a keyword argument."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+from homespun import units
+
+LENGTHS = ("steps", "epochs", "tokens", "minutes")
+SHAPE = (
+    *("layers", "width", "mlp_width", "heads", "kv_heads", "tie_embeddings", "attention_bias", "mlp_bias"),
+    *("rope_theta", "rope_scaling", "rope_factor"),
+)
+# These change how fast a run goes and where, not what it computes, so a resumed run may change them.
+PLACEMENT = ("device", "precision", "micro_batch", "recompute", "memory_limit", "compile")
+PACE = ("eval_every", "save_every")
+ACTIONS = ("overwrite", "force")
+
+
+def _paths(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in values]
+
+
+def _count(value: Any) -> Any:
+    return units.parse(value, units.COUNTS, "200M or 2e8") if isinstance(value, str) else value
+
+
+def _bytes(value: Any) -> Any:
+    count = units.parse(value, units.BYTES, "8GB") if isinstance(value, str) else value
+    if isinstance(count, int | float) and count < 10**6:
+        raise ValueError("give a unit, as in 8GB")
+    return count
+
+
+Paths = Annotated[list[str], BeforeValidator(_paths)]
+Count = Annotated[int, BeforeValidator(_count)]
+Bytes = Annotated[int, BeforeValidator(_bytes)]
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default=default, description=description, **limits)
+
+
+def tuned(description: str, **limits: Any) -> Any:
+    """A setting whose default depends on the model and the data. It holds None until the job is resolved."""
+    return setting(None, description, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    name: str = tuned("The folder under runs/. The default comes from the model and the data.")
+    model: str = setting("2m", "A preset: 2m, 10m, 30m, 124m, 350m or 1b.")
+
+    layers: int = tuned("Decoder layers.", gt=0)
+    width: int = tuned("Width of the residual stream.", gt=0)
+    mlp_width: int = tuned("Width inside the MLP.", gt=0)
+    heads: int = tuned("Attention heads.", gt=0)
+    kv_heads: int = tuned("Key and value heads; fewer than heads gives grouped-query attention.", gt=0)
+    tie_embeddings: bool = tuned("Use the embedding table as the output head.")
+    attention_bias: bool = tuned("Give the attention projections biases.")
+    mlp_bias: bool = tuned("Give the MLP projections biases.")
+    rope_theta: float = tuned("Base of the rotary positions.", gt=1)
+    rope_scaling: Literal["linear", "llama3", "yarn"] | None = setting(None, "How rotary positions are stretched.")
+    rope_factor: float | None = setting(None, "How far rope_scaling stretches them.", ge=1)
+
+    data: Paths = setting([], "Files, folders or globs to train on. Without any, the demo text.")
+    val_data: Paths = setting([], "Files to validate on. Without any, a small share of data is held out.")
+    val_tokens: Count = setting(1_000_000, "The most tokens that one validation scores.", gt=0)
+    skip_bad_rows: bool = setting(False, "Skip and count rows that cannot be parsed.")
+    tokenizer: str | None = setting(None, "A folder, a hub id or bytes. Without one, a BPE is trained on the data.")
+    vocab_size: int = tuned("Size of the BPE to train.", gt=256)
+
+    steps: int | None = setting(None, "Length of the run in optimizer updates.", gt=0)
+    epochs: float | None = setting(None, "Length in passes over the data. The default length is one.", gt=0)
+    tokens: Count | None = setting(None, "Length in tokens, such as 200M.", gt=0)
+    minutes: float | None = setting(None, "Length in minutes; the schedule follows the clock.", gt=0)
+    seq_len: int = tuned("Tokens in a row.", ge=2)
+    batch_size: int = tuned("Rows per step.", gt=0)
+
+    optimizer: Literal["adamw", "muon"] = tuned("muon trains hidden matrices with Muon and the rest with AdamW.")
+    lr: float = tuned("Peak learning rate, on AdamW's scale for Muon too.", gt=0)
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = tuned("Decay after warm-up; wsd holds, then decays.")
+    warmup: float = tuned("Steps of warm-up, or a share of the run if below 1.", ge=0)
+    min_lr_ratio: float = setting(0.02, "The last step's rate, as a share of lr.", ge=0, le=1)
+    weight_decay: float = tuned("Decoupled weight decay, on matrices only.", ge=0)
+    beta1: float = setting(0.9, "Decay of AdamW's first moment.", ge=0, lt=1)
+    beta2: float = tuned("Decay of AdamW's second moment.", ge=0, lt=1)
+    grad_clip: float = setting(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
+    seed: int = setting(0, "Seeds the initial weights and the order of the data.", ge=0, lt=2**63)
+
+    device: str = setting("auto", "auto, cpu, cuda:N or mps (PyTorch); mlx or mlx:cpu (MLX).")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "The type that matmuls use.")
+    micro_batch: int | None = setting(None, "Rows per pass; chosen to fit. Never changes the result.", gt=0)
+    recompute: Literal["auto", "on", "off"] | Annotated[int, Field(ge=0)] = setting(
+        "auto", "Layers whose activations are computed again to save memory: auto, on, off or a count."
+    )
+    memory_limit: Bytes | None = setting(None, "Such as 8GB. The default is what the device holds without swapping.")
+    compile: Literal["auto", "on", "off"] = setting("auto", "auto compiles when the run is long enough to gain.")
+    eval_every: int | None = setting(None, "Steps between validations; 0 validates at the end only.", ge=0)
+    save_every: int | None = setting(None, "Steps between checkpoints. The default goes by the clock.", gt=0)
+
+    overwrite: bool = setting(False, "Start over; the old run of this name is moved aside.")
+    force: bool = setting(False, "Train although the plan says that the run does not fit.")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            # YAML reads `on` and `off` as booleans. As words they also fail where a number belongs.
+            return "on" if value else "off"
+        if info.field_name in ("micro_batch", "memory_limit", *PACE) and value == "auto":
+            return None
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder(cls, name: str) -> str:
+        if name != name.strip(" .") or not name or not name.isprintable() or set(name) & set('/\\:*?"<>|'):
+            raise ValueError('a name is one folder: none of / \\ : * ? " < > |, and no dot or space at either end')
+        if len(name.encode()) > 200:
+            raise ValueError("a name has at most 200 bytes")
+        return name
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that were set, as opposed to left at their defaults."""
+        return self.model_dump(include=self.model_fields_set)
+
+    def but(self, **changes: Any) -> "Settings":
+        return self.model_copy(update=changes)
+
+
+class Request(Settings):
+    """What `train` and `plan` take: the settings, and a file with more of them."""
+
+    config: str | Path | None = setting(None, "A YAML file of settings. Flags override it.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
