@@ -13,14 +13,16 @@ from homespun.errors import InputError
 from homespun.exporters.folder import write_model_folder
 from homespun.files import new_folder, require_vacant
 from homespun.machine.devices import find_device
+from homespun.planning.plans import Plan
 from homespun.planning.tactics import choose_precision
 from homespun.runs.folder import RUNS, RunFolder
 from homespun.runs.models import Model, open_model
 from homespun.sampling import Sampler, as_text, prompt_tokens
 from homespun.scoring import Scores, score_data
 from homespun.settings.reading import read_settings, read_yaml
-from homespun.settings.schema import Request
+from homespun.settings.schema import PlanRequest, Request
 from homespun.training.job import run_name
+from homespun.training.preflight import plan_job
 from homespun.training.run import Trained, run_training, summary
 
 P = ParamSpec("P")
@@ -40,6 +42,12 @@ def train(**settings: Any) -> Trained:
     for _ in run_training(given):
         pass
     return summary(RunFolder(RUNS / run_name(given)))
+
+
+@_takes(PlanRequest)
+def plan(*, hardware: str | None = None, **settings: Any) -> Plan:
+    """Whether the run fits, how it would be computed and how long it would take. Loads no weights."""
+    return plan_job(read_settings(settings), hardware)
 
 
 def generate(

@@ -84,7 +84,7 @@ def prompt_tokens(vocabulary: Vocabulary, prompt: str) -> list[int]:
 
 
 def as_text(vocabulary: Vocabulary, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
-    """Text as soon as it is whole: a character may span tokens, and a token's leading space depends on the one before."""
+    """Text as soon as it is whole. A character may span tokens, and a leading space depends on the token before."""
     window, shown = list(before[-4:]), len(before[-4:])
     text = done = vocabulary.decode(window)
     for token in tokens:

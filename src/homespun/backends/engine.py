@@ -10,6 +10,8 @@ from homespun.model.network import Network
 from homespun.optim.rules import Optimizer, Rates
 from homespun.tensors import Array
 
+METAL_CACHE = 2**30  # the most freed memory that MLX keeps for reuse on a Mac
+
 
 @dataclass(frozen=True)
 class Tactics:
@@ -47,6 +49,9 @@ class Engine(Protocol):
 
     def logits(self, tokens: list[int], start: int) -> Array:
         """Logits after `tokens`, which follow the first `start` tokens of earlier calls."""
+
+    def limit(self, budget: int | None, need: int) -> None:
+        """Empty the allocator's cache, and cap it so that going over `budget` is an error where it can be."""
 
     def memory(self) -> int:
         """Bytes held now, caches included, in the memory that the device's budget is about."""

@@ -14,6 +14,7 @@ from homespun.errors import HomespunError, Stopped
 # A command's module is imported when it is called, so that the list of commands shows at once.
 COMMANDS = {
     "train": ("runs", "Train a model, or continue a run. With no flags, a two-minute demo."),
+    "plan": ("runs", "Say whether a run fits, and how long it will take."),
     "generate": ("models", "Continue a prompt."),
     "eval": ("models", "Measure a model on some data."),
     "plot": ("models", "Draw the loss of one run or several."),

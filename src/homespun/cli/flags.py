@@ -9,6 +9,7 @@ from cyclopts import Group, Parameter
 from homespun.settings.schema import Request
 
 F = TypeVar("F", bound=Callable[..., Any])
+Json = Annotated[bool, Parameter(help="Print the result as one JSON object.", negative=())]
 
 # The first setting of each group in the help.
 GROUPS = {
@@ -36,6 +37,7 @@ def with_settings(command: F) -> F:
             consume_multiple=(1, None) if kind == list[str] else None,
             negative_iterable=(),
             json_list=False,
+            metavar="",
         )
         flags.append(
             inspect.Parameter(

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import homespun
+from homespun.cli.flags import Json
 from homespun.cli.terminal import say, say_json
 
 Run = Annotated[str, Parameter(help="A run's name or folder, a model folder or a hub id.")]
@@ -15,7 +16,6 @@ Data = Annotated[
 Checkpoint = Annotated[str, Parameter(help="last, best or a step.")]
 Device = Annotated[str, Parameter(help="auto, cpu, cuda:N, mps, mlx or mlx:cpu.")]
 Precision = Annotated[str, Parameter(help="auto, float32, bfloat16 or float16.")]
-Json = Annotated[bool, Parameter(help="Print the result as one JSON object.", negative=())]
 Skip = Annotated[bool, Parameter(help="Skip and count rows that cannot be parsed.", negative=())]
 
 

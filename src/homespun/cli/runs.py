@@ -3,19 +3,16 @@
 import shlex
 from typing import Any
 
-from homespun.cli.flags import with_settings
+import homespun
+from homespun.cli.flags import Json, with_settings
 from homespun.cli.terminal import say, say_json
 from homespun.settings.reading import read_settings
-from homespun.units import duration, number
+from homespun.units import duration, number, size
 
 
 @with_settings
-def train(*, json: bool = False, **settings: Any) -> None:
-    """Train a model, or continue the run of the same name. With no flags, a two-minute demo.
-
-    Args:
-        json: Print the result as one JSON object.
-    """
+def train(*, json: Json = False, **settings: Any) -> None:
+    """Train a model, or continue the run of the same name. With no flags, a two-minute demo."""
     given = read_settings(settings)
 
     from homespun.cli.progress import show_progress
@@ -31,14 +28,42 @@ def train(*, json: bool = False, **settings: Any) -> None:
     say(f"Trained {result.path}: {result.steps:,} steps, {number(result.tokens)} tokens, {duration(result.seconds)}.")
     say(f"Validation loss {result.val_loss:.3f}, {result.bits_per_byte:.3f} bits per byte. Loss plot: {folder.picture}")
     if not given.data:
-        from homespun.api import generate
         from homespun.data.demo import PROMPT
 
-        say(
-            f"\nA sample:\n\n{PROMPT}{generate(result.path, PROMPT, max_tokens=120, min_p=0.05, seed=0, device=given.device)}"
-        )
+        sample = homespun.generate(result.path, PROMPT, max_tokens=120, min_p=0.05, seed=0, device=given.device)
+        say(f"\nA sample:\n\n{PROMPT}{sample}")
     name = shlex.quote(result.name)
     say(f'\nNext:\n  homespun generate --run {name} --prompt "{"The" if given.data else "class"}"')
     say(f"  homespun export --run {name} --out-path my-model")
     if not given.data:
         say("  homespun train --model 2m --data YOUR_TEXT --minutes 10")
+
+
+@with_settings
+def plan(*, hardware: str | None = None, json: Json = False, **settings: Any) -> None:
+    """Say whether a run fits, and how long it will take. No weights are downloaded or loaded.
+
+    Args:
+        hardware: Plan for a machine that you do not have, such as m1-16gb, m3-max-64gb, rtx4090 or h100.
+    """
+    result = homespun.plan(hardware=hardware, **settings)
+    if json:
+        return say_json(result)
+    verdict = "Fits" if result.fits else "Does not fit"
+    say(f"{verdict}: {size(result.peak_bytes)} of {size(result.budget_bytes)} on {result.device} ({result.hardware})\n")
+    for name, count in result.parts.items():
+        say(f"  {name:<12}{size(count):>10}")
+    say(f"\nModel   {number(result.parameters)} parameters, {number(result.trained_parameters)} trained")
+    say(f"Step    {result.batch_size} rows of up to {result.seq_len} tokens, {result.micro_batch} in a pass")
+    compiled = "compiled" if result.compile else "not compiled"
+    say(
+        f"Passes  {result.precision}, {result.recompute} layers recomputed, loss chunks of {result.loss_chunk}, {compiled}"
+    )
+    say(f"Disk    {size(result.disk_bytes)} of checkpoints")
+    total = f"; {result.steps:,} steps in {duration(result.seconds)}" if result.seconds else ""
+    say(
+        f"Speed   about {result.tokens_per_second:,.0f} tokens/s{total}"
+        + (", from the maker's ratings" if hardware else "")
+    )
+    if result.alternatives:
+        say("\nWith one of these added, it fits:" + "".join(f"\n  {flags}" for flags in result.alternatives))

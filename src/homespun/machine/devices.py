@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import importlib.util
 import logging
+import os
 import platform
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -32,6 +33,7 @@ class Device:
     budget: int  # bytes that it holds without swapping
     half: Precision | None = None  # the 16-bit type that it computes natively
     threads: int = 1
+    held: int = 0  # bytes of the budget that the calling program took before Homespun began
 
 
 def find_device(name: str) -> Device:
@@ -51,10 +53,11 @@ def find_device(name: str) -> Device:
         label, native = _processor()
         budget = limits.available_memory() + process.footprint()
         half: Precision | None = "bfloat16" if native and backend == "torch" else None
-        return Device(name, label, backend, "cpu", budget, half, limits.thread_count())
+        return Device(name, label, backend, "cpu", budget, half, limits.thread_count(), process.footprint())
     if name.startswith("cuda"):
         return _cuda(int(name.partition(":")[2] or 0))
-    return _mps() if name == "mps" else _metal()
+    device = _mps() if name == "mps" else _metal()
+    return replace(device, held=process.footprint())
 
 
 def installed(package: str) -> bool:
@@ -107,6 +110,8 @@ def _processor() -> tuple[str, bool]:
 
 
 def _cuda(index: int) -> Device:
+    if sys.platform != "win32" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # less fragmentation
     import torch
 
     if index >= (count := torch.cuda.device_count()):
@@ -121,6 +126,9 @@ def _cuda(index: int) -> Device:
 
 
 def _mps() -> Device:
+    # Collect garbage well before the cap that the engine sets. By default that starts above the machine's RAM.
+    os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.8")
+    os.environ.setdefault("PYTORCH_MPS_HIGH_WATERMARK_RATIO", "1.0")
     import torch
 
     if not torch.backends.mps.is_available():

@@ -18,15 +18,11 @@ def footprint() -> int:
     return psutil.Process().memory_info().rss
 
 
-def take_peak() -> int:
-    """The highest footprint since the process began, where the system keeps it; otherwise the present one."""
-    return _status("VmHWM") or footprint()
-
-
-def _status(key: str) -> int:
+def swapped_out() -> int:
+    """Bytes of this process that are in swap, on Linux."""
     with contextlib.suppress(OSError):
         for line in STATUS.read_text(encoding="utf-8", errors="replace").splitlines():
-            if line.startswith(key):
+            if line.startswith("VmSwap"):
                 return int(line.split()[1]) * 1024
     return 0
 

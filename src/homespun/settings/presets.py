@@ -51,7 +51,7 @@ def pretraining_defaults(settings: Settings) -> dict[str, Any]:
         "seq_len": seq_len,
         "batch_size": max(1, preset.step_tokens // seq_len),
         "optimizer": optimizer,
-        "lr": float(f"{(6e-3 if optimizer == 'muon' else 3e-3) * (128 / max(width, 128)) ** 0.75:.2g}"),
+        "lr": float(f"{(1.2e-2 if optimizer == 'muon' else 3e-3) * (128 / max(width, 128)) ** 0.75:.2g}"),
         "schedule": "wsd",
         "warmup": 0.03,
         "weight_decay": 0.1,

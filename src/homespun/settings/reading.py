@@ -39,8 +39,7 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         content = path.read_bytes()  # as bytes, so that the parser sees a byte-order mark
-        _refuse_repeats(path, yaml.compose(content, yaml.SafeLoader))
-        values = yaml.safe_load(content)
+        root, values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
     except OSError as error:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -48,6 +47,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise InputError(f"{path} is not a YAML text file.") from None
+    _refuse_repeats(path, root)
     if not isinstance(values, dict | None):
         raise InputError(f"{path} should hold one `setting: value` on each line.")
     return {str(key): value for key, value in (values or {}).items()}

@@ -135,9 +135,13 @@ class Settings(BaseModel):
 
 
 class Request(Settings):
-    """What `train` and `plan` take: the settings, and a file with more of them."""
+    """What `train` takes: the settings, and a file with more of them."""
 
     config: str | Path | None = setting(None, "A YAML file of settings. Flags override it.")
+
+
+class PlanRequest(Request):
+    hardware: str | None = setting(None, "Plan for a machine that you do not have, such as m1-16gb or rtx4090.")
 
 
 def flag(name: str) -> str:

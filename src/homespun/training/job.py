@@ -63,7 +63,9 @@ def with_defaults(given: Settings, demo: bool) -> Settings:
     if given.tokenizer not in (None, "bytes") and not hub.is_hub_id(str(given.tokenizer)):
         chosen["tokenizer"] = os.path.abspath(Path(str(given.tokenizer)).expanduser())
     defaults = pretraining_defaults(given.but(**chosen))
-    return Settings(**defaults | length | chosen | places | {"name": run_name(given), "model": given.model.lower()})
+    return Settings.model_validate(
+        defaults | length | chosen | places | {"name": run_name(given), "model": given.model.lower()}
+    )
 
 
 def data_files(settings: Settings) -> dict[str, list[Path]]:
@@ -90,6 +92,12 @@ def describe(settings: Settings, config: dict[str, Any], train: Text | None = No
     return Work(Network(read_shape(config)), optimizer, settings.seq_len, settings.batch_size, steps, settings.minutes)
 
 
+def outline(settings: Settings, like: Work | None = None) -> Work:
+    """The work, without looking at the data."""
+    size = named_vocabulary(settings).size if settings.tokenizer else settings.vocab_size
+    return describe(settings, preset_config(settings, size, 0))
+
+
 def prepare(given: Settings, settings: Settings, vocabulary: Vocabulary | None = None) -> Job:
     """Tokenize the data, unless that was done before. A resumed run brings its own `vocabulary`."""
     preset_config(settings, settings.vocab_size, 0)  # an impossible shape is refused before any work
@@ -98,7 +106,7 @@ def prepare(given: Settings, settings: Settings, vocabulary: Vocabulary | None =
     if settings.tokenizer:
         if given.vocab_size not in (None, vocabulary.size):
             raise InputError(
-                f"vocab_size is {given.vocab_size}, but tokenizer {given.tokenizer} has {vocabulary.size}. Set one of them."
+                f"vocab_size is {given.vocab_size}, but tokenizer {given.tokenizer} has {vocabulary.size}."
             )
         settings = settings.but(vocab_size=vocabulary.size)
     train = open_text(files["data"], vocabulary, settings.seq_len, settings.skip_bad_rows)

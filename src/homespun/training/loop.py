@@ -13,6 +13,7 @@ from homespun.optim.rules import Rates
 from homespun.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints, Progress
 from homespun.runs.metrics import MetricsLog, Record
 from homespun.scoring import score_data
+from homespun.training.guard import Guard, OutOfRoom
 from homespun.training.job import Job
 from homespun.training.pace import Pace
 
@@ -30,6 +31,7 @@ class Loop:
     pace: Pace
     metrics: MetricsLog
     checkpoints: Checkpoints
+    guard: Guard
     check_signals: Callable[[], None]
     skipped: int = 0
     upcoming: Sequence[Example] = ()
@@ -38,6 +40,7 @@ class Loop:
         """Train to the end, yielding a record for each step and each validation."""
         progress, first = self.progress, self.progress.step
         try:
+            self.guard.attempt(self._rehearse)
             while True:
                 best = progress.best_loss
                 if self.pace.validation_due(progress):
@@ -50,7 +53,7 @@ class Loop:
                 yield self._logged(self._step())
                 if self.skipped >= MOST_SKIPPED or (self.skipped and progress.finished):
                     raise self._diverged("the loss or its gradient is not finite")
-        except Stopped:
+        except (Stopped, OutOfRoom):
             self.save()
             raise
 
@@ -66,12 +69,21 @@ class Loop:
         self.checkpoints.save(self.progress, files, self.engine.dump)
         self.pace.saved(time.perf_counter() - started)
 
+    def _rehearse(self) -> None:
+        """A pass of validation now, so that it cannot be what fails hours in. The first step does the same for training."""
+        rows = self.engine.tactics.micro_batch
+        self.engine.score(into_passes(next(self.job.val.in_order(rows)), rows)[0])
+
+    def _check(self) -> None:
+        self.check_signals()
+        self.guard.check()
+
     def _step(self) -> Record:
         started = time.perf_counter()
         progress, clip = self.progress, self.job.settings.grad_clip
         step = progress.step + 1
         examples = self.upcoming or self._examples(step)
-        loss, norm, scale = self._gradients(examples, step)
+        loss, norm, scale = self.guard.attempt(lambda: self._gradients(examples, step))
         lr, last = self.pace.rate(step)
         if math.isfinite(loss) and math.isfinite(norm):
             progress.updates += 1
@@ -94,10 +106,11 @@ class Loop:
         while True:
             # Summed, then divided by the whole step's count: this is why the micro-batch cannot matter.
             for batch in into_passes(examples, self.engine.tactics.micro_batch):
-                self.check_signals()
+                self._check()
                 self.engine.accumulate(batch, scale / count)
             self.upcoming = self._examples(step + 1)  # while a GPU is still busy
             total, norm = self.engine.gradients()
+            self.guard.check()
             if math.isfinite(norm) or not math.isfinite(total) or scale <= 1:
                 break
             # Float16 overflowed. Doing the step again, not skipping it, keeps the run equal to a bfloat16 one.
@@ -109,7 +122,7 @@ class Loop:
 
     def _validate(self) -> Record:
         started = time.perf_counter()
-        scores = score_data(self.engine, self.job.val, self.check_signals)
+        scores = self.guard.attempt(lambda: score_data(self.engine, self.job.val, self._check))
         if not math.isfinite(scores.loss):
             raise self._diverged("the validation loss is not finite")
         progress = self.progress

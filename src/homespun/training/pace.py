@@ -19,9 +19,10 @@ def validation_steps(plan: Plan, val_tokens: int) -> float:
 
 
 def default_eval_every(plan: Plan, val_tokens: int) -> int:
-    # A validation that beats the best so far is followed by a save, at perhaps 500 MB/s.
-    saving = plan.disk_bytes / 4 / 5e8 * plan.tokens_per_second / (plan.batch_size * plan.seq_len)
-    steps = max((validation_steps(plan, val_tokens) + saving) / OVERHEAD, (plan.steps or 0) / 50, 10)
+    # A validation that beats the best so far is followed by a save. Saving and training both take time in
+    # proportion to the model's size, so a save costs a set number of tokens: more on a faster device.
+    save_tokens = 500 if plan.device.endswith("cpu") else 100_000 if plan.device.startswith("cuda") else 10_000
+    steps = max(validation_steps(plan, val_tokens + 3 * save_tokens) / OVERHEAD, (plan.steps or 0) / 50, 10)
     return int(float(f"{steps:.2g}"))
 
 

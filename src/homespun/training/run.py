@@ -12,7 +12,7 @@ from typing import NamedTuple
 from homespun.backends.engine import Tactics, open_engine
 from homespun.charts import draw_runs
 from homespun.errors import HomespunError, InputError, Stopped
-from homespun.files import clear_partial
+from homespun.files import clear_partial, is_vacant
 from homespun.machine.devices import Device
 from homespun.machine.process import release_heap
 from homespun.machine.table import rated_ceiling
@@ -22,6 +22,7 @@ from homespun.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, Progress
 from homespun.runs.folder import RUNS, Identity, RunFolder
 from homespun.runs.metrics import MetricsLog, Record, read_metrics
 from homespun.settings.schema import PLACEMENT, Settings
+from homespun.training.guard import Guard
 from homespun.training.job import Job, contents, prepare, with_defaults
 from homespun.training.loop import Loop
 from homespun.training.pace import Pace, default_eval_every, validation_steps
@@ -59,11 +60,8 @@ def run_training(given: Settings) -> Iterator[Tick]:
     device = budgeted_device(settings)
     digests = contents(settings)
     folder = RunFolder(RUNS / settings.name)
-    if not folder.exists() and folder.path.exists() and not (folder.path.is_dir() and not any(folder.path.iterdir())):
-        if not settings.overwrite:
-            raise InputError(
-                f"{folder.path} exists and is not a run. Use another --name, or --overwrite to move it aside."
-            )
+    if not (folder.exists() or is_vacant(folder.path) or settings.overwrite):
+        raise InputError(f"{folder.path} exists and is not a run. Use another --name, or --overwrite to move it aside.")
     with ExitStack() as held:
         if folder.exists():
             held.enter_context(folder.locked())
@@ -87,10 +85,10 @@ def run_training(given: Settings) -> Iterator[Tick]:
         job = prepare(given, settings, folder.vocabulary() if resuming else None)
         tactics = _tactics(job, device, progress)
         plan = make_plan(job.work, device, tactics, rated_ceiling(device, tactics.precision))
-        require_room(job, device, plan, folder if resuming else None)
+        require_room(given, job.work, device, plan, folder.checkpoints.folder if resuming else None)
         if not resuming:
             held.close()  # Windows cannot move a folder in which a lock is open
-            if folder.path.exists() and (folder.path.is_file() or any(folder.path.iterdir())):
+            if not is_vacant(folder.path):
                 log.info("The old run is now %s", folder.set_aside())
             folder.create(
                 Identity(job.settings.model_dump(), sorted(given.model_fields_set), digests, job.config), job.vocabulary
@@ -135,10 +133,11 @@ def _train(
     ):
         pace = Pace(settings, job.work.steps, progress, validation_steps(plan, job.val.tokens))
         engine = open_engine(device, network, tactics, job.work.optimizer)
+        guard = Guard(job, device, engine)
         saved = checkpoint.tensors(WEIGHTS, OPTIMIZER) if checkpoint else {}
         fresh = ((name, network.initial(name, settings.seed)) for name in network.tensors if name not in saved)
         engine.load(itertools.chain(fresh, saved.items()))
-        for record in Loop(job, engine, progress, pace, metrics, folder.checkpoints, check_signals).records():
+        for record in Loop(job, engine, progress, pace, metrics, folder.checkpoints, guard, check_signals).records():
             yield Tick(record, job.work.steps, pace.seconds_left(progress.step) if pace.recent else 0.0)
 
 

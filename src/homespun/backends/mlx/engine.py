@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from homespun.backends.engine import Tactics
+from homespun.backends.engine import METAL_CACHE, Tactics
 from homespun.backends.mlx import loss
 from homespun.backends.mlx.decoder import Decoder, KeyValueCache, Module
 from homespun.data.batches import UNTRAINED, Batch
@@ -27,6 +27,9 @@ UPDATE_GROUP = 2**22  # weights updated at once: old and new copies of these exi
 
 
 class MlxEngine:
+    loss: mx.array
+    grads: Module
+
     def __init__(self, device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None) -> None:
         mx.set_default_device(mx.cpu if device.kind == "cpu" else mx.gpu)
         self.network, self.tactics, self.optimizer = network, tactics, optimizer
@@ -110,6 +113,17 @@ class MlxEngine:
         x = self.weights[TABLE][mx.array([tokens])].astype(mx.float32)
         hidden = self.decoder.hidden(self.weights, x, caches=self.caches, start=start)[0, -1]
         return to_numpy((hidden @ self.weights[self.head].astype(self.dtype).T).astype(mx.float32))
+
+    def limit(self, budget: int | None, need: int) -> None:
+        mx.clear_cache()
+        process.release_heap()
+        if mx.default_device() == mx.gpu:
+            # MLX's own default lets freed buffers fill the machine. Its memory limit only makes it wait, so the
+            # guard watches the footprint too. Wiring more than is needed has been tied to kernel panics.
+            working_set = mx.device_info()["max_recommended_working_set_size"]
+            mx.set_memory_limit(budget or working_set)
+            mx.set_cache_limit(min(need // 10, METAL_CACHE))
+            mx.set_wired_limit(min(need, working_set))
 
     def memory(self) -> int:
         return process.footprint()

@@ -6,7 +6,7 @@ import mlx.core as mx
 def chunked_loss(
     hidden: mx.array, head: mx.array, head_grad: mx.array | None, targets: mx.array, scales: mx.array, chunk: int
 ) -> tuple[mx.array, mx.array, mx.array | None]:
-    """The summed loss, the gradient by `hidden` of the loss weighted by `scales`, and `head_grad` with the head's added.
+    """The summed loss; then, weighted by `scales`, its gradient by `hidden`, and `head_grad` plus the head's.
 
     Each chunk's gradient is taken while its logits are at hand. A scale of 0 marks padding.
     """

@@ -12,10 +12,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], window: in
     if kernels.serves(q):
         return kernels.Attention.apply(q, k, v, lengths, window)
     if len(set(lengths)) == 1:
-        return _rows(*(x.unflatten(0, (len(lengths), -1)) for x in (q, k, v)), window).flatten(0, 1)
+        q, k, v = (x.unflatten(0, (len(lengths), -1)) for x in (q, k, v))
+        return _rows(q, k, v, window).flatten(0, 1)
     # One call for each sequence does no work between sequences, as a mask over all of them would.
     sequences = zip(*(x[None].split(lengths, 1) for x in (q, k, v)), strict=True)
-    return torch.cat([_rows(*sequence, window) for sequence in sequences], 1)[0]
+    return torch.cat([_rows(q, k, v, window) for q, k, v in sequences], 1)[0]
 
 
 def _rows(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:

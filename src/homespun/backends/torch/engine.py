@@ -109,6 +109,17 @@ class TorchEngine:
         hidden = rms_norm(x[-1:], self.outer["model.norm"], self.shape.norm_eps, self.dtype)
         return to_numpy(matmul(hidden, self.outer[self.network.head]["weight"].to(self.dtype).T)[0].float())
 
+    def limit(self, budget: int | None, need: int) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min((budget or total) / total, 1.0), self.device)
+        elif self.device.type == "mps":
+            torch.mps.empty_cache()
+            if budget:  # the default limit is above the machine's RAM
+                torch.mps.set_per_process_memory_fraction(min(budget / torch.mps.recommended_max_memory(), 1.0))
+        process.release_heap()
+
     def memory(self) -> int:
         return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else process.footprint()
 

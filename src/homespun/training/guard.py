@@ -1,0 +1,76 @@
+"""Keeping a run inside its budget: when memory runs short, do the same work in a leaner way."""
+
+import gc
+import logging
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from homespun.backends.engine import Engine
+from homespun.errors import HomespunError
+from homespun.machine.devices import Device
+from homespun.machine.swap import SwapWatch
+from homespun.planning.tactics import leaner_tactics, peak_bytes
+from homespun.training.job import Job
+from homespun.units import size
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# CUDA and MPS, PyTorch's CPU allocator, and MLX each word it differently.
+EXHAUSTED = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|malloc\]|ALLOC_FAILED|Insufficient Memory", re.I
+)
+
+
+class OutOfRoom(HomespunError):
+    """Nothing leaner is left to try. The weights are still those of the last whole step."""
+
+
+class Guard:
+    def __init__(self, job: Job, device: Device, engine: Engine) -> None:
+        self.job, self.device, self.engine = job, device, engine
+        self.watching = not job.settings.force
+        self.swap = SwapWatch()
+        self._cap()
+
+    def check(self) -> None:
+        """Between passes. A CPU or a Mac gives no error when memory runs short; it only slows to a crawl."""
+        if not self.watching:
+            return
+        if (used := self.engine.memory()) > self.device.budget:
+            raise MemoryError(f"The process holds {size(used)}, over its budget of {size(self.device.budget)}")
+        if self.device.kind != "cuda" and self.swap.sustained():
+            raise MemoryError("The machine keeps swapping")
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """Do `work`, which changes no weight, again and again until it fits."""
+        while True:
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                if isinstance(error, RuntimeError) and not EXHAUSTED.search(str(error)):
+                    raise
+                reason = str(error) if type(error) is MemoryError and str(error) else "Memory ran out"
+            # Outside the handler, whose traceback keeps the failed pass's tensors alive.
+            self.engine.step(None)
+            self._shrink(reason)
+
+    def _shrink(self, reason: str) -> None:
+        tactics = leaner_tactics(self.job.work, self.device, self.job.settings, self.engine.tactics)
+        if tactics is None:
+            raise OutOfRoom(
+                f"{reason}, and nothing leaner is left to try. Close other programs or raise --memory-limit, "
+                "and the same command resumes. `homespun plan` lists settings that need less."
+            )
+        log.warning(
+            f"{reason}. Redoing the work with micro-batch {tactics.micro_batch}, {tactics.recompute} layers recomputed "
+            f"and loss chunks of {tactics.loss_chunk}; the result is the same."
+        )
+        self.engine.tactics = tactics
+        gc.collect()
+        self._cap()
+
+    def _cap(self) -> None:
+        need = peak_bytes(self.job.work, self.device, self.engine.tactics)
+        self.engine.limit(self.device.budget if self.watching else None, need)

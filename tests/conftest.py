@@ -1,0 +1,48 @@
+import os
+
+# Tiny models gain nothing from threads, and test processes share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+from support import write_corpus
+
+from homespun.cli.app import execute
+from homespun.errors import InputError
+from homespun.machine.devices import find_device, import_mlx, installed
+
+if installed("mlx"):
+    import_mlx()  # before a reference library imports it without OpenBLAS
+
+
+def pytest_runtest_setup(item):
+    for marker, device in (("cuda", "cuda:0"), ("metal", "mlx")):
+        if item.get_closest_marker(marker):
+            try:
+                find_device(device)
+            except InputError as error:
+                pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    os.environ["HOMESPUN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    """Each test runs in an empty folder that holds corpus.jsonl."""
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "corpus.jsonl")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process. Returns its status, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = execute([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,113 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from support import TINY, flags, start
+
+import homespun
+from homespun.cli.terminal import plain
+from homespun.settings.reading import read_settings
+
+BAD = [
+    ({"data": "absent.jsonl"}, "absent.jsonl"),
+    ({"val_data": "absent/*.txt"}, "val_data"),
+    ({"stpes": 4}, "--steps"),
+    ({"lr": "fast"}, "lr"),
+    ({"lr": "nan"}, "lr"),
+    ({"steps": 0}, "steps"),
+    ({"minutes": 1}, "steps and minutes"),
+    ({"heads": 5}, "heads 5"),
+    ({"kv_heads": 3}, "kv_heads 3"),
+    ({"model": "31m"}, "30m"),
+    ({"device": "cuda:99"}, "cuda:99"),
+    ({"device": "tpu"}, "tpu"),
+    ({"name": "../out"}, "name"),
+    ({"memory_limit": "8"}, "8GB"),
+    ({"rope_factor": 2}, "rope_scaling"),
+    ({"tokenizer": "bytes"}, "vocab_size"),
+    ({"tokenizer": "./absent"}, "absent"),
+    ({"config": "absent.yaml"}, "absent.yaml"),
+]
+
+
+@pytest.mark.parametrize(("change", "named"), BAD, ids=[named for _, named in BAD])
+def test_bad_input_gets_one_message_before_any_work(cli, change, named):
+    status, out, err = cli("train", *flags(**TINY | change))
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert named in err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("sed: 3", "Did you mean seed"),
+        ("lr: 1\nlr: 2", "line 2"),
+        ("a: [", "line 1"),
+        ("- 1", "setting"),
+        ("seed: yes", "seed"),
+    ],
+)
+def test_a_bad_config_file_is_named(text, named):
+    Path("run.yaml").write_text(text)
+    with pytest.raises(homespun.InputError, match=rf"run\.yaml.*{named}"):
+        read_settings({"config": "run.yaml"})
+
+
+def test_flags_override_the_file_which_overrides_defaults():
+    Path("run.yaml").write_text(
+        "lr: 1e-4\nseed: 4\nepochs: 2\ncompile: off\nname: 2024\nmemory_limit: 1.5GB\n", "utf-16"
+    )
+    s = read_settings({"config": "run.yaml", "seed": "5", "tokens": "2M"})
+    assert (s.lr, s.seed, s.epochs, s.tokens, s.compile, s.name) == (1e-4, 5, None, 2_000_000, "off", "2024")
+    assert (s.memory_limit, s.grad_clip) == (1_500_000_000, 1.0)
+
+
+def test_the_demo_needs_no_download(cli, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    status, out, err = cli("train", "--steps", 3, "--val-tokens", 256)
+    assert status == 0
+    assert "A sample" in out and "loss.png" in out and "homespun generate --run demo" in out
+    assert "tokens/s" in err and "\x1b" not in err
+
+
+def test_json_is_alone_on_standard_output_and_the_name_follows_the_data(cli):
+    status, out, _ = cli("train", "--json", *flags(**TINY | {"vocab_size": None}, tokenizer="bytes"))
+    assert (status, json.loads(out)["name"]) == (0, "2m-corpus")
+    assert yaml.safe_load(Path("runs/2m-corpus/config.yaml").read_text())["vocab_size"] == 257
+
+
+def test_an_existing_tokenizer(cli):
+    Path("bpe.yaml").write_text("data: corpus.jsonl\nvocab_size: 280\nout_path: mine")
+    assert cli("tokenizer", "--config", "bpe.yaml")[:2] == (0, "mine\n")
+    assert cli("train", *flags(**TINY | {"vocab_size": None}, tokenizer="mine", name="run"))[0] == 0
+    assert Path("runs/run/tokenizer/tokenizer.json").read_text() == Path("mine/tokenizer.json").read_text()
+
+
+def test_a_traceback_only_with_debug(cli):
+    assert "Traceback" not in cli("generate", "--run", "absent")[2]
+    assert "Traceback" in cli("generate", "--run", "absent", "--debug")[2]
+
+
+def test_help_imports_no_framework():
+    code = "import sys; from homespun.cli.app import execute; execute(['train', '--help']); print(sorted(sys.modules))"
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "--seq-len" in out
+    assert not any(f"'{module}'" in out for module in ("torch", "mlx", "transformers", "matplotlib", "numpy"))
+
+
+def test_a_closed_pipe_or_an_old_code_page_cannot_kill_a_run():
+    process = start(
+        "train", *flags(**TINY | {"device": "mlx:cpu"}, name="🧶"), env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    process.stderr.close()
+    assert "Trained" in process.stdout.read()
+    assert process.wait() == 0
+
+
+def test_escape_sequences_stay_text():
+    assert plain("a\x1b[2J\r\x9b\nb") == "a\\x1b[2J\\x0d\\x9b\nb"
