@@ -14,7 +14,7 @@ import numpy as np
 from common import compare, homespun, interleave, peer, train
 
 from homespun.settings.schema import Settings
-from homespun.training.job import prepare, with_defaults
+from homespun.training.job import prepare, resolve
 
 CASES = {"2m": (16, 1024), "30m": (8, 512)}
 
@@ -23,8 +23,7 @@ def benchmark(model, args, folder):
     batch_size, seq_len = CASES[model]
     settings = {"model": model, "data": args.data.resolve(), "batch_size": batch_size, "seq_len": seq_len}
     settings |= {"steps": args.steps, "optimizer": "adamw", "device": args.device, "precision": args.precision}
-    given = Settings(**settings)
-    job = prepare(given, with_defaults(given, demo=False))
+    job = prepare(resolve(Settings(**settings)))
     rows = [[row.inputs for row in job.train.step(step, batch_size, 0)] for step in range(1, args.steps + 1)]
     np.save(folder / "batches.npy", rows), np.save(folder / "few.npy", rows[:3])
     precision = homespun("plan", **settings)[0]["precision"]

@@ -11,8 +11,8 @@ import transformers
 from support import DEVICES, column, train, write_corpus
 
 import homespun
-from homespun.api import load_engine
 from homespun.data.bpe import byte_vocabulary
+from homespun.planning.inference import load_engine
 from homespun.runs.models import open_model
 from homespun.sampling import Sampler, as_text
 

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 import homespun
 from homespun.data.bpe import byte_vocabulary
 from homespun.data.order import shuffled
+from homespun.data.rows import Reading
 from homespun.data.sources import find_files
 from homespun.data.text import open_text
 from homespun.data.vocabulary import Vocabulary
@@ -24,7 +25,7 @@ def random_text(rng, most=200):
 
 
 def load(*patterns, vocabulary=None, seq_len=16, skip=False):
-    return open_text(find_files(patterns), vocabulary or byte_vocabulary(), seq_len, skip)
+    return open_text(find_files(patterns), vocabulary or byte_vocabulary(), seq_len, Reading(skip, {}))
 
 
 def stream(text):

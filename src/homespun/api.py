@@ -1,29 +1,33 @@
 """The Python twin of each command. These return values and print nothing; notices go to the `homespun` logger."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from homespun.backends.engine import Engine, Tactics, open_engine
 from homespun.charts import draw_runs
 from homespun.data.bpe import train_bpe
+from homespun.data.datasets import holds_chats, open_dataset, require_rows
+from homespun.data.rows import Reading
 from homespun.data.sources import find_files
-from homespun.data.text import open_text
 from homespun.errors import InputError
-from homespun.exporters.folder import write_model_folder
+from homespun.exporters.checked import write_export
 from homespun.files import new_folder, require_vacant
 from homespun.machine.devices import find_device
+from homespun.planning.inference import load_engine
 from homespun.planning.plans import Plan
-from homespun.planning.tactics import choose_precision
 from homespun.runs.folder import RUNS, RunFolder
-from homespun.runs.models import Model, open_model
-from homespun.sampling import Sampler, as_text, prompt_tokens
+from homespun.runs.models import open_model
+from homespun.sampling import Sampler, open_speaker
 from homespun.scoring import Scores, score_data
 from homespun.settings.reading import read_settings, read_yaml
-from homespun.settings.schema import PlanRequest, Request
-from homespun.training.job import run_name
+from homespun.settings.schema import PlanRequest, PreviewRequest, Request
+from homespun.training.job import resolve, run_name
 from homespun.training.preflight import plan_job
+from homespun.training.previews import Preview, preview_job
 from homespun.training.run import Trained, run_training, summary
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,10 +54,21 @@ def plan(*, hardware: str | None = None, **settings: Any) -> Plan:
     return plan_job(read_settings(settings), hardware)
 
 
+@_takes(PreviewRequest)
+def preview(*, examples: int = 5, **settings: Any) -> Preview:
+    """The first examples as they would be trained on, and what became of every row."""
+    if examples < 0:
+        raise InputError(f"examples cannot be {examples}: it should be 0 or more.")
+    given = read_settings(settings)
+    return preview_job(resolve(given, demo=not given.data), examples)
+
+
 def generate(
     run: Place,
-    prompt: str = "",
+    prompt: str | Sequence[dict[str, Any]] = "",
     *,
+    system: str | None = None,
+    chat: bool | None = None,
     max_tokens: int = Sampler.max_tokens,
     temperature: float = Sampler.temperature,
     top_p: float = Sampler.top_p,
@@ -65,15 +80,10 @@ def generate(
     device: str = "auto",
     precision: str = "auto",
 ) -> str:
-    """The continuation of `prompt`, without the prompt."""
+    """The continuation of a text, or a chat model's answer to a message or to a list of messages."""
     sampler = Sampler(max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed)
-    return "".join(stream_text(open_model(run, checkpoint), prompt, sampler, device, precision))
-
-
-def stream_text(model: Model, prompt: str, sampler: Sampler, device: str, precision: str) -> Iterator[str]:
-    ids = prompt_tokens(model.vocabulary, prompt)
-    tokens = sampler.tokens(load_engine(model, device, precision), ids, model.stops, model.vocabulary.size)
-    return as_text(model.vocabulary, tokens, ids)
+    speaker = open_speaker(run, checkpoint, device, precision, chat, system)
+    return "".join(speaker.stream(prompt, sampler))
 
 
 def eval(
@@ -81,19 +91,22 @@ def eval(
     data: Place | Sequence[Place],
     *,
     seq_len: int | None = None,
+    columns: str | dict[str, str] | None = None,
     skip_bad_rows: bool = False,
     checkpoint: str | int = "last",
     device: str = "auto",
     precision: str = "auto",
 ) -> Scores:
-    """Loss, perplexity and bits per byte over all of `data`."""
-    settings = read_settings({"data": data, "seq_len": seq_len})
+    """Loss, perplexity and bits per byte over all of a text, or over the answers in chats."""
+    settings = read_settings({"data": data, "seq_len": seq_len, "columns": columns, "skip_bad_rows": skip_bad_rows})
     files = find_files(settings.data)
     if not files:
         raise InputError("eval needs --data.")
     model = open_model(run, checkpoint)
-    text = open_text(files, model.vocabulary, seq_len or model.seq_len, skip_bad_rows)
-    return score_data(load_engine(model, device, precision), text)
+    settings = settings.but(seq_len=settings.seq_len or model.seq_len)
+    dataset = open_dataset(files, model.vocabulary, settings, holds_chats(files, Reading.of(settings)), model.stops)
+    log.info("Data: %s.", require_rows(dataset, "data").tally)
+    return score_data(load_engine(model, device, precision, settings.seq_len), dataset, settings.seq_len)
 
 
 def plot(*runs: Place, out_path: Place | None = None) -> Path:
@@ -106,19 +119,18 @@ def plot(*runs: Place, out_path: Place | None = None) -> Path:
     return path
 
 
-def export(run: Place, out_path: Place, *, format: Literal["hf", "mlx"] = "hf", checkpoint: str | int = "last") -> Path:
-    """Write a model folder. `out_path` must be new or empty."""
-    if format not in ("hf", "mlx"):
-        raise InputError(f"format cannot be {format!r}. Use hf or mlx.")
+def export(
+    run: Place,
+    out_path: Place,
+    *,
+    format: Literal["hf", "mlx", "adapter", "mlx-adapter"] = "hf",
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    checkpoint: str | int = "last",
+    device: str = "auto",
+) -> Path:
+    """Write a merged model or an adapter, checked against the trained model. `out_path` must be new or empty."""
     path = Path(out_path).expanduser()
-    require_vacant(path)
-    model = open_model(run, checkpoint)
-    if path.resolve().is_relative_to(model.path.resolve()):
-        raise InputError(
-            f"out_path {path} is inside {model.path}, which an export never changes. Name a folder outside it."
-        )
-    with new_folder(path.resolve()) as folder:
-        write_model_folder(model, folder)
+    write_export(open_model(run, checkpoint), path, format, dtype, find_device(device))
     return path
 
 
@@ -139,18 +151,7 @@ def tokenizer(
         raise InputError("tokenizer needs --data, or a --config that has it.")
     path = Path(out_path or in_file or "tokenizer").expanduser()
     require_vacant(path)
-    vocabulary = train_bpe(find_files(settings.data), settings.vocab_size or 8192, settings.skip_bad_rows)
+    vocabulary = train_bpe(find_files(settings.data), settings.vocab_size or 8192, Reading.of(settings))
     with new_folder(path.resolve()) as folder:
         vocabulary.save(folder)
     return path
-
-
-def load_engine(model: Model, device: str, precision: str) -> Engine:
-    settings = read_settings({"device": device, "precision": precision})
-    found = find_device(settings.device)
-    # Scoring and sampling are short, so on a CPU they keep float32's accuracy.
-    asked = "float32" if precision == "auto" and found.kind == "cpu" else precision
-    tactics = Tactics(choose_precision(asked, found, model.network.shape.width), max(1, 1024 // model.seq_len))
-    engine = open_engine(found, model.network, tactics)
-    engine.load(model.tensors())
-    return engine

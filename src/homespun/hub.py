@@ -7,8 +7,9 @@ from pathlib import Path
 from homespun.errors import InputError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-DESCRIPTION_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+INDEX = "model.safetensors.index.json"
+DESCRIPTION_FILES = ("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES)
+WEIGHT_FILES = ("model*.safetensors", "config.json")
 
 
 def is_hub_id(name: str) -> bool:

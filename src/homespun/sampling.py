@@ -3,12 +3,18 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from homespun.backends.engine import Engine
+from homespun.data.formats import Message, read_chat
+from homespun.data.template import ChatTemplate, Unfit
 from homespun.data.vocabulary import Vocabulary
 from homespun.errors import HomespunError, InputError
+from homespun.planning.inference import load_engine
+from homespun.runs.models import open_model
 from homespun.tensors import Array
 
 PREFILL = 512  # prompt tokens in one pass
@@ -77,10 +83,46 @@ class Sampler:
             pending = [token]
 
 
-def prompt_tokens(vocabulary: Vocabulary, prompt: str) -> list[int]:
-    """With no prompt, the model continues from the end of a document."""
-    prompt = prompt.removeprefix(vocabulary.decode(vocabulary.opening, special=True))
-    return vocabulary.opening + vocabulary.encode(prompt) or [vocabulary.end]
+@dataclass
+class Speaker:
+    """A model that continues texts, or with `chat` answers messages through the template that it was trained with."""
+
+    engine: Engine
+    vocabulary: Vocabulary
+    stops: Collection[int]
+    chat: bool
+    system: str | None = None
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.vocabulary)
+
+    def stream(self, prompt: str | Sequence[Message], sampler: Sampler) -> Iterator[str]:
+        vocabulary = self.vocabulary
+        if isinstance(prompt, str) and not self.chat:
+            prompt = prompt.removeprefix(vocabulary.decode(vocabulary.opening, special=True))
+            # With no prompt, the model continues from the end of a document.
+            ids = vocabulary.opening + vocabulary.encode(prompt) or [vocabulary.end]
+            return as_text(vocabulary, sampler.tokens(self.engine, ids, self.stops, vocabulary.size), ids)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        try:
+            ids = self.template.prompt(read_chat({"messages": messages, "system": self.system}))
+        except (Unfit, ValueError) as error:
+            raise InputError(f"The prompt cannot be used: {error}.") from None
+        pieces = as_text(
+            vocabulary, sampler.tokens(self.engine, ids, {self.template.stop, *self.stops}, vocabulary.size)
+        )
+        return (piece if index else piece.removeprefix(" ") for index, piece in enumerate(pieces))
+
+
+def open_speaker(
+    run: str | Path, checkpoint: str | int, device: str, precision: str, chat: bool | None, system: str | None
+) -> Speaker:
+    model = open_model(run, checkpoint)
+    chat = model.chat if chat is None else chat
+    if system and not chat:
+        raise InputError("system is for chats, and this prompt would be continued as plain text. Add --chat.")
+    return Speaker(load_engine(model, device, precision), model.vocabulary, model.stops, chat, system)
 
 
 def as_text(vocabulary: Vocabulary, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from homespun.backends.engine import Engine
 from homespun.data.batches import into_passes
-from homespun.data.text import Text
+from homespun.data.datasets import Dataset
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,13 @@ class Scores:
     tokens: int
 
 
-def score_data(engine: Engine, data: Text, between_passes: Callable[[], None] = lambda: None) -> Scores:
+def score_data(
+    engine: Engine, data: Dataset, row_length: int, between_passes: Callable[[], None] = lambda: None
+) -> Scores:
     """Only sums are kept, so memory does not grow with the data."""
     total, correct, count = 0.0, 0, 0
-    for examples in data.in_order(16 * engine.tactics.micro_batch):
-        for batch in into_passes(examples, engine.tactics.micro_batch):
+    for examples in data.in_order(64 * engine.tactics.micro_batch):
+        for batch in into_passes(examples, engine.tactics.micro_batch, row_length, engine.packs):
             between_passes()
             losses, hits = engine.score(batch)
             total, correct, count = (

@@ -16,7 +16,7 @@ from homespun.errors import InputError
 
 Array = NDArray[Any]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint32": "U32", "int8": "I8", "uint8": "U8"}
+CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int16": "I16", "int8": "I8", "uint8": "U8"}
 
 
 class TensorFiles(Mapping[str, Array]):
@@ -33,6 +33,11 @@ class TensorFiles(Mapping[str, Array]):
                         self.shapes[name] = tuple(file.get_slice(name).get_shape())
             except (SafetensorError, OSError) as error:
                 raise InputError(f"{path} is not a whole safetensors file ({error}).") from None
+
+    def require(self, shapes: Mapping[str, tuple[int, ...]], source: Path) -> None:
+        for name, dims in shapes.items():
+            if self.shapes.get(name) != dims:
+                raise InputError(f"{source}: {name} should be {dims}, but it is {self.shapes.get(name, 'missing')}.")
 
     def __getitem__(self, name: str) -> Array:
         # Plain reads: the pages of a mapped file would count as the process's memory beside the copy.

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from homespun.data.batches import Batch
 from homespun.machine.devices import Device, Precision, import_mlx
-from homespun.model.network import Network
+from homespun.model.network import Network, Spec
 from homespun.optim.rules import Optimizer, Rates
 from homespun.tensors import Array
 
@@ -20,7 +20,7 @@ class Tactics:
     precision: Precision = "float32"
     micro_batch: int = 1
     loss_chunk: int = 256  # positions whose logits exist at one time
-    recompute: int = 0  # how many layers, from the first, keep only their input for the backward pass
+    recompute: int = 0  # how many layers, from the first trained one, keep only their input for the backward pass
     compile: bool = False
 
 
@@ -28,6 +28,7 @@ class Engine(Protocol):
     """A model on a device. Weights go by their Hugging Face names, and optimizer state by `<weight>:<slot>`."""
 
     tactics: Tactics  # all but the precision may change between steps
+    packs: bool  # whether a batch's sequences may differ in length
 
     def load(self, tensors: Iterable[tuple[str, Array]]) -> None:
         """Take over these arrays. Optimizer state that is not loaded starts at zero."""
@@ -67,6 +68,13 @@ def open_engine(device: Device, network: Network, tactics: Tactics, optimizer: O
     from homespun.backends.torch.engine import TorchEngine
 
     return TorchEngine(device, network, tactics, optimizer)
+
+
+def frozen_type(spec: Spec, precision: str) -> str | None:
+    """The type in which an engine keeps a tensor that it does not train. None keeps it as it comes."""
+    if spec.role in ("codes", "levels", "noise"):
+        return None
+    return precision if spec.role in ("embedding", "head", "matrix") else "float32"
 
 
 def state_names(network: Network, optimizer: Optimizer) -> list[str]:

@@ -15,7 +15,8 @@ from homespun.errors import HomespunError, Stopped
 COMMANDS = {
     "train": ("runs", "Train a model, or continue a run. With no flags, a two-minute demo."),
     "plan": ("runs", "Say whether a run fits, and how long it will take."),
-    "generate": ("models", "Continue a prompt."),
+    "preview": ("runs", "Show exactly what would be trained on."),
+    "generate": ("models", "Continue a prompt, or chat."),
     "eval": ("models", "Measure a model on some data."),
     "plot": ("models", "Draw the loss of one run or several."),
     "export": ("models", "Write a model for other tools."),

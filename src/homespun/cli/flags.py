@@ -14,6 +14,7 @@ Json = Annotated[bool, Parameter(help="Print the result as one JSON object.", ne
 # The first setting of each group in the help.
 GROUPS = {
     "name": "Model",
+    "method": "Fine-tuning",
     "data": "Data",
     "steps": "Length",
     "optimizer": "Optimizer",
@@ -37,6 +38,7 @@ def with_settings(command: F) -> F:
             consume_multiple=(1, None) if kind == list[str] else None,
             negative_iterable=(),
             json_list=False,
+            allow_repeating=True,  # the last one counts, so that a suggested flag can be added to a command
             metavar="",
         )
         flags.append(

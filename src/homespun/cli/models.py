@@ -1,12 +1,14 @@
 """The commands that use a model or make a tokenizer."""
 
+import sys
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 import homespun
 from homespun.cli.flags import Json
-from homespun.cli.terminal import say, say_json
+from homespun.cli.terminal import say, say_json, tell
 
 Run = Annotated[str, Parameter(help="A run's name or folder, a model folder or a hub id.")]
 Data = Annotated[
@@ -22,7 +24,9 @@ Skip = Annotated[bool, Parameter(help="Skip and count rows that cannot be parsed
 def generate(
     *,
     run: Run,
-    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
+    prompt: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    system: str | None = None,
+    chat: bool | None = None,
     max_tokens: int = 200,
     temperature: float = 0.8,
     top_p: float = 1.0,
@@ -35,10 +39,12 @@ def generate(
     precision: Precision = "auto",
     json: Json = False,
 ) -> None:
-    """Continue a prompt.
+    """Continue a prompt, or chat.
 
     Args:
-        prompt: The text to continue.
+        prompt: A text to continue or a message to answer. Without one, a chat model reads messages line by line.
+        system: A system message.
+        chat: Whether to use the chat template. The default is how the model was trained.
         max_tokens: Stop after this many tokens.
         temperature: 0 always takes the likeliest token.
         top_p: Keep the likeliest tokens, up to this much probability.
@@ -47,17 +53,32 @@ def generate(
         repetition_penalty: Above 1, tokens seen before become less likely.
         seed: Makes sampling repeatable.
     """
-    from homespun.api import stream_text
-    from homespun.runs.models import open_model
-    from homespun.sampling import Sampler
+    from homespun.sampling import Sampler, open_speaker
 
     sampler = Sampler(max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed)
-    pieces = stream_text(open_model(run, checkpoint), prompt, sampler, device, precision)
+    speaker = open_speaker(run, checkpoint, device, precision, chat, system)
     if json:
-        return say_json({"text": "".join(pieces)})
+        return say_json({"text": "".join(speaker.stream(prompt or "", sampler))})
+    if prompt is not None or not speaker.chat:
+        _stream(speaker.stream(prompt or "", sampler))
+        return
+    tell("Type a message and press Enter. Ctrl-D ends the chat.\n> ", end="")
+    messages = []
+    for line in sys.stdin:
+        if line.strip():
+            messages.append({"role": "user", "content": line.rstrip("\r\n")})
+            messages.append({"role": "assistant", "content": _stream(speaker.stream(messages, sampler))})
+        tell("> ", end="")
+    tell()
+
+
+def _stream(pieces: Iterable[str]) -> str:
+    text = ""
     for piece in pieces:
         say(piece, end="")
+        text += piece
     say()
+    return text
 
 
 def eval(
@@ -65,6 +86,7 @@ def eval(
     run: Run,
     data: Data = None,
     seq_len: int | None = None,
+    columns: str | None = None,
     skip_bad_rows: Skip = False,
     checkpoint: Checkpoint = "last",
     device: Device = "auto",
@@ -75,11 +97,13 @@ def eval(
 
     Args:
         seq_len: Tokens in a row. The default is the run's.
+        columns: Your names for the columns, as in prompt=ask,completion=reply or text=body.
     """
     scores = homespun.eval(
         run,
         data or [],
         seq_len=seq_len,
+        columns=columns,
         skip_bad_rows=skip_bad_rows,
         checkpoint=checkpoint,
         device=device,
@@ -102,15 +126,23 @@ def plot(*runs: str, out_path: str | None = None, json: Json = False) -> None:
 
 
 def export(
-    *, run: Run, out_path: str, format: Literal["hf", "mlx"] = "hf", checkpoint: Checkpoint = "last", json: Json = False
+    *,
+    run: Run,
+    out_path: str,
+    format: Literal["hf", "mlx", "adapter", "mlx-adapter"] = "hf",
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    checkpoint: Checkpoint = "last",
+    device: Device = "auto",
+    json: Json = False,
 ) -> None:
-    """Write a model folder that transformers and mlx-lm load.
+    """Write a model for other tools, and check that it gives the trained model's output.
 
     Args:
         out_path: A new or empty folder.
-        format: The tool that will read it.
+        format: hf and mlx both write a merged model that transformers and mlx-lm load. adapter is for peft.
+        dtype: The type of a merged model's weights.
     """
-    _say_path(homespun.export(run, out_path, format=format, checkpoint=checkpoint), json)
+    _say_path(homespun.export(run, out_path, format=format, dtype=dtype, checkpoint=checkpoint, device=device), json)
 
 
 def tokenizer(

@@ -57,6 +57,8 @@ def _status(recent: deque[Record], steps: int | None, seconds_left: float) -> st
 
 
 def _validation(record: Record) -> str:
-    return (
-        f"step {record['step']}  validation loss {record['val_loss']:.3f}  {record['val_bits_per_byte']:.3f} bits/byte"
+    scores = (
+        f"{record['val_loss']:.3f}  {record['val_bits_per_byte']:.3f} bits/byte  accuracy {record['val_accuracy']:.1%}"
     )
+    samples = "".join(f"\n  {prompt!r} -> {text!r}" for prompt, text in record.get("samples", {}).items())
+    return f"step {record['step']}  validation loss {scores}{samples}"

@@ -33,7 +33,8 @@ def train(*, json: Json = False, **settings: Any) -> None:
         sample = homespun.generate(result.path, PROMPT, max_tokens=120, min_p=0.05, seed=0, device=given.device)
         say(f"\nA sample:\n\n{PROMPT}{sample}")
     name = shlex.quote(result.name)
-    say(f'\nNext:\n  homespun generate --run {name} --prompt "{"The" if given.data else "class"}"')
+    prompt = "" if folder.identity().chat else " --prompt The" if given.data else " --prompt class"
+    say(f"\nNext:\n  homespun generate --run {name}{prompt}")
     say(f"  homespun export --run {name} --out-path my-model")
     if not given.data:
         say("  homespun train --model 2m --data YOUR_TEXT --minutes 10")
@@ -53,12 +54,10 @@ def plan(*, hardware: str | None = None, json: Json = False, **settings: Any) ->
     say(f"{verdict}: {size(result.peak_bytes)} of {size(result.budget_bytes)} on {result.device} ({result.hardware})\n")
     for name, count in result.parts.items():
         say(f"  {name:<12}{size(count):>10}")
-    say(f"\nModel   {number(result.parameters)} parameters, {number(result.trained_parameters)} trained")
+    say(f"\nModel   {number(result.parameters)} parameters; {result.method} trains {number(result.trained_parameters)}")
     say(f"Step    {result.batch_size} rows of up to {result.seq_len} tokens, {result.micro_batch} in a pass")
     compiled = "compiled" if result.compile else "not compiled"
-    say(
-        f"Passes  {result.precision}, {result.recompute} layers recomputed, loss chunks of {result.loss_chunk}, {compiled}"
-    )
+    say(f"Passes  {result.precision}, {compiled}, {result.recompute} layers recomputed, loss chunk {result.loss_chunk}")
     say(f"Disk    {size(result.disk_bytes)} of checkpoints")
     total = f"; {result.steps:,} steps in {duration(result.seconds)}" if result.seconds else ""
     say(
@@ -67,3 +66,24 @@ def plan(*, hardware: str | None = None, json: Json = False, **settings: Any) ->
     )
     if result.alternatives:
         say("\nWith one of these added, it fits:" + "".join(f"\n  {flags}" for flags in result.alternatives))
+
+
+@with_settings
+def preview(*, examples: int = 5, json: Json = False, **settings: Any) -> None:
+    """Show exactly what would be trained on, and which rows are cut or dropped.
+
+    Args:
+        examples: How many to show.
+    """
+    result = homespun.preview(examples=examples, **settings)
+    if json:
+        return say_json(result)
+    for place, example in enumerate(result.examples, 1):
+        say(f"--- example {place}, {example.tokens} tokens; trained tokens are between [[ and ]]")
+        say("".join(f"[[{text}]]" if trained else text for text, trained in example.pieces) + "\n")
+    say(f"{result.read:,} rows read, {result.kept:,} kept, {result.dropped:,} dropped, {result.cut:,} cut")
+    say(f"{result.tokens:,} tokens, {result.trained_tokens:,} of them trained")
+    say("Lengths: " + ", ".join(f"{name} {length:,}" for name, length in result.lengths.items()))
+    for reason, count in result.reasons.items():
+        places = [problem for problem in result.problems if problem["reason"] == reason][:10]
+        say(f"\n{reason}: {count:,}" + "".join(f"\n  {place['file']}, line {place['line']}" for place in places))

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from homespun.data.documents import read_documents
-from homespun.data.rows import Tally
+from homespun.data.rows import Reading, Tally
 from homespun.data.vocabulary import Vocabulary
 from homespun.errors import InputError
 
@@ -22,9 +22,11 @@ SPLIT = (
 SAMPLE_PER_TOKEN = 4096  # characters of sample for each entry of the vocabulary; more changes few merges
 
 
-def train_bpe(files: Sequence[Path], size: int, skip_bad_rows: bool = False) -> Vocabulary:
+def train_bpe(files: Sequence[Path], size: int, reading: Reading) -> Vocabulary:
     def pieces() -> Iterator[str]:
-        return (piece for document in read_documents(files, Tally(skip_bad_rows)) for piece in document)
+        return (
+            piece for document in read_documents(files, reading, Tally(reading.skip_bad_rows)) for piece in document
+        )
 
     total = sum(map(len, pieces()))  # this pass also finds bad rows before the slow part
     if not total:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from homespun.data.rows import UNDECODED, Tally, read_blocks, read_rows
+from homespun.data.rows import UNDECODED, Reading, Tally, read_blocks, read_rows
 
 PIECE = 2**15
 # No tokenizer's split rule joins across the space between two words, so a cut there changes no token.
@@ -13,9 +13,9 @@ WORD_GAP = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
 LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
 
 
-def read_documents(files: Sequence[Path], tally: Tally) -> Iterator[Iterator[str]]:
+def read_documents(files: Sequence[Path], reading: Reading, tally: Tally) -> Iterator[Iterator[str]]:
     """Each document as its pieces. A text file is one document, and so is a row's `text`."""
-    for path, line, fields in read_rows(files, tally):
+    for path, line, fields in read_rows(files, reading, tally):
         blocks: Iterator[str]
         if fields is None:
             blocks = read_blocks(path)

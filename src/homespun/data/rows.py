@@ -1,9 +1,8 @@
-"""From files to rows, streamed, with a count of every row that is left out."""
+"""From files to rows, streamed, with a count of every row that is left out or cut."""
 
 import codecs
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,12 +11,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from homespun.data.formats import COLUMNS, TURNS
 from homespun.data.sources import format_of
+from homespun.data.tables import BLOCK, Parsed, csv_rows, json_rows, parquet_rows
 from homespun.errors import InputError
+from homespun.settings.schema import Settings
 
-MAX_ROW = 2**28  # characters in one JSON row
-BLOCK = 2**20
 UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+class Reading(NamedTuple):
+    """The settings that say how rows are read."""
+
+    skip_bad_rows: bool
+    columns: dict[str, str]  # from Homespun's name to the file's
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Reading":
+        pairs = [entry.lower().partition("=") for entry in settings.columns]
+        for entry, (ours, _, theirs) in zip(settings.columns, pairs, strict=True):
+            if ours.strip() not in COLUMNS or not theirs.strip():
+                raise InputError(
+                    f"columns cannot have {entry!r}. Write NAME=YOUR_COLUMN, with a NAME from: {', '.join(COLUMNS)}."
+                )
+        return cls(settings.skip_bad_rows, {ours.strip(): theirs.strip() for ours, _, theirs in pairs})
 
 
 class Row(NamedTuple):
@@ -32,17 +49,18 @@ class Tally:
 
     skip_bad_rows: bool = False
     read: int = 0
+    dropped: int = 0
+    cut: int = 0
     reasons: dict[str, int] = field(default_factory=dict)
-    places: list[dict[str, Any]] = field(default_factory=list)  # the first few dropped for each reason
-
-    @property
-    def dropped(self) -> int:
-        return sum(self.reasons.values())
+    places: list[dict[str, Any]] = field(default_factory=list)  # the first hundred for each reason
 
     def drop(self, path: Path, line: int, reason: str) -> None:
-        self.reasons[reason] = self.reasons.get(reason, 0) + 1
-        if self.reasons[reason] <= 100:
-            self.places.append({"file": str(path), "line": line, "reason": reason})
+        self.dropped += 1
+        self._note(path, line, reason)
+
+    def shorten(self, path: Path, line: int, reason: str) -> None:
+        self.cut += 1
+        self._note(path, line, reason)
 
     def reject(self, path: Path, line: int, problem: str) -> None:
         """A row that cannot be understood is an error, unless the user asked to skip such rows."""
@@ -50,32 +68,43 @@ class Tally:
             raise InputError(f"{path}, line {line}: {problem}. Mend the row, or pass --skip-bad-rows.")
         self.drop(path, line, "malformed")
 
+    def _note(self, path: Path, line: int, reason: str) -> None:
+        self.reasons[reason] = self.reasons.get(reason, 0) + 1
+        if self.reasons[reason] <= 100:
+            self.places.append({"file": str(path), "line": line, "reason": reason})
+
     def __str__(self) -> str:
         text = f"{self.read:,} rows read, {self.read - self.dropped:,} kept, {self.dropped:,} dropped"
         for reason, count in self.reasons.items():
             first = next(place for place in self.places if place["reason"] == reason)
-            text += f"; {count:,} {reason} (first at {first['file']}, line {first['line']})"
+            text += f"; {reason}: {count:,} (first at {Path(first['file']).name}, line {first['line']})"
         return text
 
 
-def read_rows(files: Sequence[Path], tally: Tally) -> Iterator[Row]:
+def read_rows(files: Sequence[Path], reading: Reading, tally: Tally) -> Iterator[Row]:
+    """Keys come in lower case, and under Homespun's names where `columns` maps them."""
     for path in files:
         if format_of(path) == "text":
             tally.read += 1
             yield Row(path, 1, None)
             continue
-        with _open_text(path) as file:
-            for line, value in _json_values(file):
-                tally.read += 1
-                if isinstance(value, dict):
-                    yield Row(path, line, value)
-                else:
-                    tally.reject(path, line, str(value) if isinstance(value, Exception) else "not a JSON object")
+        for line, value in _parsed(path):
+            tally.read += 1
+            if not isinstance(value, dict):
+                tally.reject(path, line, str(value) if isinstance(value, Exception) else "not a JSON object")
+                continue
+            fields = {key.lower(): each for key, each in value.items()}
+            if missing := [name for name in reading.columns.values() if name not in fields]:
+                tally.reject(path, line, f"columns names `{missing[0]}`, and this row has {list(fields)!s:.120}")
+                continue
+            replaced = {*reading.columns.values(), *(TURNS if "completion" in reading.columns else ())}
+            mapped = {ours: fields[theirs] for ours, theirs in reading.columns.items()}
+            yield Row(path, line, {key: each for key, each in fields.items() if key not in replaced} | mapped)
 
 
 def read_blocks(path: Path) -> Iterator[str]:
     line = 1
-    with _open_text(path) as file:
+    with _readable(path), _open_text(path) as file:
         while block := file.read(BLOCK):
             if bad := UNDECODED.search(block):
                 line += block.count("\n", 0, bad.start())
@@ -84,31 +113,27 @@ def read_blocks(path: Path) -> Iterator[str]:
             yield block
 
 
+def _parsed(path: Path) -> Parsed:
+    with _readable(path):
+        if format_of(path) == "parquet":
+            yield from parquet_rows(path)
+        else:
+            with _open_text(path) as file:
+                yield from (csv_rows if format_of(path) == "csv" else json_rows)(file)
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise InputError(f"{path}{',' if str(error).startswith('line') else ':'} {error}.") from None
+
+
 @contextmanager
 def _open_text(path: Path) -> Iterator[TextIO]:
     """Compression and encoding are told from the first bytes. Bad bytes become surrogates, to be found by line."""
-    try:
-        with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "surrogateescape")
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from None
-
-
-def _json_values(file: TextIO) -> Iterator[tuple[int, Any]]:
-    """Each line's value, or the error that it gives."""
-    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW), ""), 1):
-        if len(text) == MAX_ROW:
-            raise OSError(f"line {line} is longer than the limit of {MAX_ROW:,} characters")
-        if text.strip():
-            yield line, _parse(text)
-
-
-def _parse(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        return ValueError(f"not valid JSON ({error.msg}, column {error.colno})")
-    except (RecursionError, ValueError):
-        return ValueError("nested too deeply, or holds an absurd number")
+    with path.open("rb") as raw:
+        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "surrogateescape")

@@ -9,7 +9,8 @@ from pathlib import Path
 from homespun.errors import InputError
 from homespun.files import cache_folder, fingerprint, write_text
 
-FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".txt": "text", ".md": "text", ".markdown": "text"}
+FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+FORMATS |= {".txt": "text", ".md": "text", ".markdown": "text"}
 
 
 def format_of(path: Path) -> str | None:

@@ -12,7 +12,7 @@ from homespun.data.batches import UNTRAINED, Example
 from homespun.data.cache import cached
 from homespun.data.documents import read_documents
 from homespun.data.order import shuffled
-from homespun.data.rows import Tally
+from homespun.data.rows import Reading, Tally
 from homespun.data.sources import content_key
 from homespun.data.vocabulary import Vocabulary
 from homespun.errors import InputError
@@ -32,12 +32,17 @@ class Text:
     dtype: str
     spans: tuple[tuple[int, int], ...]  # start and length
     seq_len: int
+    end: int  # the token that follows each document
     bytes: int  # of the text that the tokens stand for
     tally: Tally
 
     @property
     def tokens(self) -> int:
         return sum(length for _, length in self.spans)
+
+    @property
+    def trained(self) -> int:
+        return self.tokens
 
     def __len__(self) -> int:
         return -(-self.tokens // self.seq_len)
@@ -68,6 +73,26 @@ class Text:
         size = sum(len(vocabulary.decode(self._take(np.arange(end - length, end)).tolist()).encode()) for end in ends)
         return replace(self, spans=rest, bytes=self.bytes - size), replace(taken, bytes=size)
 
+    def document_lengths(self) -> Array:
+        """Of the whole store, each with its end token."""
+        width = np.dtype(self.dtype).itemsize
+        blocks = (
+            (start, np.fromfile(self.path, self.dtype, 2**22, offset=start * width))
+            for start in range(0, self.tokens, 2**22)
+        )
+        return np.diff(
+            np.concatenate([start + np.flatnonzero(block == self.end) for start, block in blocks]), prepend=-1
+        )
+
+    def documents(self, lengths: Array) -> list[Example]:
+        """The first documents, given their lengths; of a long one, the first row."""
+        starts = np.cumsum(lengths) - lengths
+        found = (
+            self._take(start + np.arange(-1, min(length, self.seq_len)))
+            for start, length in zip(starts, lengths, strict=True)
+        )
+        return [Example(tokens[:-1], tokens[1:]) for tokens in found]
+
     def _rows(self, indices: Sequence[int]) -> list[Example]:
         tokens = self._take(np.array(indices)[:, None] * self.seq_len + np.arange(-1, self.seq_len))
         return [Example(row[:-1], row[1:].copy()) for row in tokens]
@@ -82,15 +107,18 @@ class Text:
         return np.stack(rows).reshape(places.shape)
 
 
-def open_text(files: Sequence[Path], vocabulary: Vocabulary, seq_len: int, skip_bad_rows: bool) -> Text:
-    key = (content_key(files), vocabulary.key, skip_bad_rows)
-    folder = cached("text", key, lambda folder: _tokenize(files, vocabulary, Tally(skip_bad_rows), folder))
+def open_text(files: Sequence[Path], vocabulary: Vocabulary, seq_len: int, reading: Reading) -> Text:
+    key = (content_key(files), vocabulary.key, reading)
+    folder = cached("text", key, lambda folder: _tokenize(files, vocabulary, reading, folder))
     facts = read_json(folder / "facts.json")
     spans = ((0, facts["tokens"]),)
-    return Text(folder / "tokens.bin", facts["dtype"], spans, seq_len, facts["bytes"], Tally(**facts["tally"]))
+    return Text(
+        folder / "tokens.bin", facts["dtype"], spans, seq_len, vocabulary.end, facts["bytes"], Tally(**facts["tally"])
+    )
 
 
-def _tokenize(files: Sequence[Path], vocabulary: Vocabulary, tally: Tally, folder: Path) -> None:
+def _tokenize(files: Sequence[Path], vocabulary: Vocabulary, reading: Reading, folder: Path) -> None:
+    tally = Tally(reading.skip_bad_rows)
     log.info("Tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
     dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
     opening = [token for token in vocabulary.opening if token != vocabulary.end]
@@ -106,7 +134,7 @@ def _tokenize(files: Sequence[Path], vocabulary: Vocabulary, tally: Tally, folde
                 file.write(np.array(next(encoded) if isinstance(part, str) else part, dtype).tobytes())
             pending.clear()
 
-        for document in read_documents(files, tally):
+        for document in read_documents(files, reading, tally):
             pending.append(opening)
             for index, piece in enumerate(document):
                 size += len(piece.encode())

@@ -1,6 +1,5 @@
 """A tokenizer with the little that training needs to know about it. Every back end shares it."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +50,9 @@ class Vocabulary:
         config = {key: value for key, value in self.config.items() if key != "auto_map"}
         write_json(folder / "tokenizer_config.json", config | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
+    def but(self, **config: Any) -> "Vocabulary":
+        return Vocabulary(self.definition, self.config | config)
+
     @cached_property
     def tokenizer(self) -> Any:
         tokenizer = Tokenizer.from_str(self.definition)
@@ -61,7 +63,25 @@ class Vocabulary:
 
     @cached_property
     def key(self) -> str:
-        return fingerprint(json.loads(self.definition), self.config["eos_token"])
+        return fingerprint(self.definition, self.config["eos_token"])
+
+    @property
+    def chat_key(self) -> str:
+        """Covers all that a template can read."""
+        return fingerprint(self.template, {key: value for key, value in self.config.items() if key.endswith("_token")})
+
+    @property
+    def template(self) -> str | None:
+        source = self.config.get("chat_template")
+        if isinstance(source, list):  # several, by name
+            return next((each["template"] for each in source if each["name"] == "default"), None)
+        return source
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        added = self.tokenizer.get_added_tokens_decoder()
+        found = {token.content: index for index, token in sorted(added.items()) if token.special}
+        return found | {self.config["eos_token"]: self.end}
 
     @cached_property
     def size(self) -> int:

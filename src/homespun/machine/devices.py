@@ -35,6 +35,11 @@ class Device:
     threads: int = 1
     held: int = 0  # bytes of the budget that the calling program took before Homespun began
 
+    @property
+    def packs(self) -> bool:
+        """MLX on Metal would lose its fused attention to a mask, and MPS keeps a graph for every shape."""
+        return self.backend == "torch" and self.kind != "metal"
+
 
 def find_device(name: str) -> Device:
     name = name.strip().lower()

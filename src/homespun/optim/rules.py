@@ -5,13 +5,12 @@ unless a test shows it equal to the rule here.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from homespun.model.network import Spec
+from homespun.optim.storage import Ops, Tensor, decode, encode, join, split
 
-Tensor = Any
 State = dict[str, Tensor]
 
 EPS = 1e-8
@@ -19,15 +18,6 @@ MOMENTUM = 0.95
 # Keller Jordan's quintic, tuned to push all singular values near 1 in five rounds rather than to converge.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 SLOTS = {"adamw": ("mean", "square"), "muon": ("momentum",)}
-
-
-class Ops(NamedTuple):
-    """The few operations that the frameworks spell differently."""
-
-    xp: Any  # the module, for functions that they spell alike
-    cast: Callable[[Tensor, Any], Tensor]
-    matmul: Callable[[Tensor, Tensor], Tensor]
-    fast: Any  # the type for Newton-Schulz
 
 
 class Rates(NamedTuple):
@@ -44,6 +34,8 @@ class Optimizer:
     weight_decay: float
     beta1: float
     beta2: float
+    compensated: bool = False  # hidden matrices and their gradients are bfloat16
+    eight_bit: bool = False
 
     def rule(self, spec: Spec) -> str:
         return self.name if spec.role == "matrix" else "adamw"
@@ -51,15 +43,37 @@ class Optimizer:
     def decay(self, spec: Spec) -> float:
         return self.weight_decay if len(spec.dims) > 1 else 0.0
 
+    def storage(self, spec: Spec) -> str:
+        """The type of a weight and of its gradient. The embedding's sums over too many chunks to be bfloat16."""
+        return "bfloat16" if self.compensated and spec.role == "matrix" else "float32"
+
     def state(self, spec: Spec) -> dict[str, tuple[tuple[int, ...], str]]:
         """The dimensions and type of each tensor kept for one weight. All start at zero."""
-        return dict.fromkeys(SLOTS[self.rule(spec)], (spec.dims, "float32"))
+        slots = {"residue": (spec.dims, "int16")} if self.storage(spec) == "bfloat16" else {}
+        for slot in SLOTS[self.rule(spec)]:
+            if self.eight_bit and len(spec.dims) > 1:
+                slots[slot] = (spec.dims, "uint8" if slot == "square" else "int8")
+                slots[f"{slot}_scale"] = ((spec.dims[0], 1), "float32")
+            else:
+                slots[slot] = (spec.dims, "float32")
+        return slots
 
     def update(
         self, ops: Ops, spec: Spec, weight: Tensor, grad: Tensor, state: State, rates: Rates
     ) -> tuple[Tensor, State]:
-        direction, state = RULES[self.rule(spec)](self, ops, grad * rates.grad_scale, state, rates.count)
-        return weight * (1 - rates.lr * self.decay(spec)) - rates.lr * direction, state
+        coded = [slot for slot in state if f"{slot}_scale" in state]
+        state = state | {slot: decode(ops, state[slot], state[f"{slot}_scale"], slot == "square") for slot in coded}
+        weight = join(ops, weight, state["residue"]) if "residue" in state else weight
+        grad = ops.cast(grad, ops.xp.float32) * rates.grad_scale
+
+        direction, new = RULES[self.rule(spec)](self, ops, grad, state, rates.count)
+        weight = weight * (1 - rates.lr * self.decay(spec)) - rates.lr * direction
+
+        for slot in coded:
+            new[slot], new[f"{slot}_scale"] = encode(ops, new[slot], slot == "square", rates.count)
+        if "residue" in state:
+            weight, new["residue"] = split(ops, weight)
+        return weight, new
 
 
 def adamw(optimizer: Optimizer, ops: Ops, grad: Tensor, state: State, count: Any) -> tuple[Tensor, State]:

@@ -1,21 +1,113 @@
 """Peak memory by part. The terms count the tensors that each back end holds; `benchmarks/memory.py` checks them."""
 
-from homespun.backends.engine import Tactics
+from homespun.backends.engine import METAL_CACHE, Tactics
 from homespun.machine.devices import Device
-from homespun.planning.work import Work
+from homespun.model.network import Network
+from homespun.planning.work import Work, frozen_bytes
+
+MB = 10**6
+# The interpreter, the libraries and their buffers; on CUDA only what goes through PyTorch's allocator.
+RUNTIME = {
+    ("torch", "cpu"): 310 * MB,
+    ("mlx", "cpu"): 135 * MB,
+    ("torch", "metal"): 600 * MB,
+    ("mlx", "metal"): 250 * MB,
+}
+RUNTIME["torch", "cuda"] = 100 * MB
+COMPILER = 160 * MB  # PyTorch's, in the process
+SLACK = {"torch": 1.1, "mlx": 1.1}  # the allocators' gaps between short-lived tensors
+FUSED_ON_METAL = (64, 72, 80, 96, 128, 192, 256)  # head sizes for which MLX has a blocked backward pass
 
 
 def memory_parts(work: Work, device: Device, tactics: Tactics) -> dict[str, int]:
     s = work.network.shape
-    c = 4 if tactics.precision == "float32" else 2
     tokens = tactics.micro_batch * work.seq_len
-    kept = max(s.layers - tactics.recompute, 1)
-    layer = 8 * s.width + c * (2 * s.width + 2 * (s.heads + s.kv_heads) * s.head_dim + 3 * s.mlp_width)
-    return {
-        "weights": work.weight_bytes,
-        "gradients": 4 * work.trained,
-        "optimizer": work.state_bytes,
-        "activations": tokens * layer * (kept + 1),
-        "loss": tactics.loss_chunk * s.vocab_size * 8,
-        "runtime": 300_000_000,
+    # By the time that a layer is recomputed, the layers after it have been freed.
+    kept = max(work.active_layers - tactics.recompute, 1)
+    per_token, per_layer = _kept_by_a_layer(work, device, tactics)
+    activations = kept * (tokens * per_token + per_layer) + tokens * 4 * s.width * (tactics.recompute + 3)
+    attention = _attention(work, device, tactics, kept)
+    loss = _loss(work, device, tactics)
+    # The loss is over before a layer's backward pass begins, so they share their room.
+    activations += max(_backward_scratch(work, device, tactics) - loss, 0)
+    passing = {"activations": activations, "attention": attention, "loss": loss}
+    passing = {name: int(count * SLACK[device.backend]) for name, count in passing.items()}
+    parts = {
+        "weights": work.trained_bytes + work.frozen_bytes[_size(tactics)],
+        "gradients": work.trained_bytes,
+        "optimizer": work.state_bytes + max(_update_scratch(work, device) - sum(passing.values()), 0),
+        **passing,
     }
+    runtime = _runtime(work.network, device) + (COMPILER if tactics.compile and device.name in ("cpu", "mps") else 0)
+    if device.name == "mlx":
+        runtime += min(sum(parts.values()) // 9, METAL_CACHE)
+    return parts | {"runtime": runtime}
+
+
+def inference_bytes(network: Network, device: Device, precision: str) -> int:
+    size = 4 if precision == "float32" else 2
+    head = network.shape.vocab_size * network.shape.width
+    return frozen_bytes(network.tensors.values(), size) + 4 * head + _runtime(network, device)
+
+
+def _size(tactics: Tactics) -> int:
+    return 4 if tactics.precision == "float32" else 2
+
+
+def _runtime(network: Network, device: Device) -> int:
+    tokenizer = 0 if device.kind == "cuda" else 600 * network.shape.vocab_size
+    return max(RUNTIME[device.backend, device.kind], device.held) + tokenizer
+
+
+def _kept_by_a_layer(work: Work, device: Device, tactics: Tactics) -> tuple[int, int]:
+    """Bytes kept for the backward pass: for each token, and once."""
+    s, lora, size = work.network.shape, work.network.lora, _size(tactics)
+    queries, keys = s.heads * s.head_dim, s.kv_heads * s.head_dim
+    # The two norms' inputs; then queries, keys, values and attention's output; then the gate and what it gates.
+    values = 2 * (queries + keys) + 2 * s.mlp_width + (queries + keys if s.qk_norm else 0)
+    # A linear map keeps its input only if something in it is trained.
+    inputs = {("q_proj", "k_proj", "v_proj"): s.width, ("gate_proj", "up_proj"): s.width, ("down_proj",): s.mlp_width}
+    values += sum(width for names, width in inputs.items() if not lora or work.adapted.keys() & names)
+    if device.backend == "mlx":  # it differentiates SwiGLU as three operations
+        values += 2 * s.mlp_width
+    dropped = (size + 1) * sum(work.adapted.values()) if lora and lora.dropout else 0
+    low_rank = size * lora.rank * len(work.adapted) if lora else 0
+    cast = size == 2 and not lora and not (work.optimizer.compensated and tactics.precision == "bfloat16")
+    return 8 * s.width + size * values + dropped + low_rank, 2 * sum(work.matrices) if cast else 0
+
+
+def _backward_scratch(work: Work, device: Device, tactics: Tactics) -> int:
+    s, size = work.network.shape, _size(tactics)
+    per_token = 3 * size * s.mlp_width + 16 * s.width
+    matrix = max(work.matrices) * (8 if not work.network.lora else 6 + size if work.network.packed else 0)
+    return tactics.micro_batch * work.seq_len * per_token + matrix
+
+
+def _attention(work: Work, device: Device, tactics: Tactics, kept: int) -> int:
+    s, length = work.network.shape, work.seq_len
+    scores = tactics.micro_batch * s.heads * length * length * _size(tactics)
+    windowed = s.window is not None and length > s.window
+    if device.name == "mlx" and s.head_dim in FUSED_ON_METAL and not windowed:
+        return 3 * scores * min(length, 1024) // length  # one block of keys at a time
+    if device.backend == "mlx" or device.kind == "metal":
+        return scores * (kept + 3) + length * length  # every layer keeps its scores
+    return tactics.micro_batch * s.heads * length * 4 * kept  # a fused kernel keeps one sum for each row
+
+
+def _loss(work: Work, device: Device, tactics: Tactics) -> int:
+    s, network, size = work.network.shape, work.network, _size(tactics)
+    logits = min(tactics.loss_chunk, tactics.micro_batch * work.seq_len) * s.vocab_size
+    head = s.vocab_size * s.width
+    copy = size * head if network.head in network.packed or (size == 2 and not network.lora) else 0
+    if device.backend == "mlx":
+        return logits * (size + 4) + copy + (0 if network.lora else (4 + size) * head)
+    return logits * (size + 4) + copy
+
+
+def _update_scratch(work: Work, device: Device) -> int:
+    """Temporaries of the update, or of loading one tensor. No activations exist at either time."""
+    largest = work.network.shape.vocab_size * work.network.shape.width
+    if device.backend == "mlx":
+        return 4 * largest * (1 if work.network.lora else 4)
+    muon = 28 * max(work.matrices) if work.optimizer.name == "muon" else 0
+    return max(muon, 0 if device.kind == "cuda" else 4 * largest)

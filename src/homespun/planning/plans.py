@@ -22,7 +22,9 @@ class Plan:
     hardware: str
     parameters: int
     trained_parameters: int
+    method: str
     seq_len: int
+    step_tokens: int
     batch_size: int
     precision: str
     micro_batch: int
@@ -50,7 +52,9 @@ def make_plan(work: Work, device: Device, tactics: Tactics, ceiling: Ceiling) ->
         hardware=device.label,
         parameters=work.network.parameters,
         trained_parameters=work.trained,
+        method="full" if not work.network.lora else "qlora" if work.network.packed else "lora",
         seq_len=work.seq_len,
+        step_tokens=work.step_tokens,
         batch_size=work.batch_size,
         tokens_per_second=work.step_tokens / seconds,
         steps=steps,

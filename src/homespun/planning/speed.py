@@ -6,35 +6,40 @@ from homespun.machine.table import Ceiling
 from homespun.planning.work import Work
 
 MATMUL_SHARE = 0.85  # of the ceiling, for the shapes of a real model
-LAUNCH = 1.2e-3  # seconds of Python and dispatch for one layer in one pass
+LAUNCH = 4e-4  # seconds of Python and dispatch for one layer's forward pass
 
 
 def step_seconds(work: Work, device: Device, tactics: Tactics, ceiling: Ceiling) -> float:
-    s, tokens = work.network.shape, work.step_tokens
+    s, network, tokens = work.network.shape, work.network, work.step_tokens
     size = 4 if tactics.precision == "float32" else 2
-    passes = -(-work.batch_size // tactics.micro_batch)
-    again = 1 + tactics.recompute / s.layers / 3  # a forward pass is a third of the work
-    body, head = s.layers * sum(work.matrices), s.vocab_size * s.width
+    passes = work.batch_size if work.lengths and not device.packs else -(-work.step_rows // tactics.micro_batch)
+    forward, backward = s.layers + tactics.recompute, work.active_layers  # layers computed for each token
+    scored, head = tokens * work.trained_share, s.vocab_size * s.width
+    gradients = 1 if network.lora else 2  # matmuls in the backward pass: a frozen weight needs none of its own
 
-    scores = tokens * s.layers * s.heads * work.seq_len
-    if device.backend == "mlx" and device.kind == "cpu":  # computes the masked half too, one operation at a time
-        attention_flops, attention_bytes, exponentials = 12 * scores * s.head_dim, 70 * scores, scores
-    else:
-        slower = 2.0 if device.kind != "cpu" else 2.6 * 4 / size
-        attention_flops, attention_bytes, exponentials = 7 * scores * s.head_dim * slower, 0, 0
-    exponentials += tokens * s.layers * s.mlp_width
+    flops = 2.0 * tokens * sum(work.matrices) * (forward + gradients * backward) + work.muon_flops
+    flops += 2 * scored * head * (1 + gradients)
+    elementwise = size * (4 * s.mlp_width + 5 * s.heads * s.head_dim) + 40 * s.width
+    elementwise += 3 * size * sum(work.adapted.values())
+    traffic = tokens * elementwise * (forward + 2 * backward) * (0.5 if tactics.compile else 1.0)
+    traffic += scored * s.vocab_size * size * 5 + 40 * work.trained
+    # Each pass reads every weight, and adds to every gradient; so does each chunk of the loss for the head.
+    weight_traffic = (2 * size if network.packed else size) if network.lora else 8
+    traffic += weight_traffic * (
+        passes * sum(work.matrices) * (forward + backward) + -(-scored // tactics.loss_chunk) * head
+    )
+    exponentials = tokens * s.mlp_width * (forward + backward) + scored * s.vocab_size
 
-    flops = (6 * tokens * body + attention_flops) * again + 6 * tokens * head
-    if work.optimizer.name == "muon":
-        sides = (sorted(spec.dims) for spec in work.network.trained.values() if spec.role == "matrix")
-        flops += sum(5 * (4 * short * short * long + 2 * short**3) for short, long in sides)
+    scores = tokens * s.heads * work.attended
+    if device.name == "mlx:cpu":  # computes the masked half too, one operation at a time
+        flops += 4 * scores * s.head_dim * (forward + 2 * backward)
+        traffic += 24 * scores * (forward + 2 * backward)
+        exponentials += scores * forward
+    else:  # a fused kernel gets about half the matmul rate; the CPU's computes in float32
+        slower = 2.0 if device.kind != "cpu" else 8 / size
+        flops += 2 * scores * s.head_dim * (forward + 2.5 * backward) * slower
 
-    per_token = s.layers * (size * (12 * s.mlp_width + 16 * s.heads * s.head_dim) + 120 * s.width)
-    traffic = tokens * per_token * again * (0.5 if tactics.compile else 1) + attention_bytes * again
-    traffic += tokens * s.vocab_size * size * 5
-    traffic += 16 * (passes * body + -(-tokens // tactics.loss_chunk) * head * 0.5) + 40 * work.trained
-    busy = flops / (ceiling.flops * MATMUL_SHARE) + traffic / ceiling.bandwidth
-    busy += (exponentials * (3 * again - 2) + tokens * s.vocab_size) / ceiling.exponentials
-    launching = passes * s.layers * LAUNCH * again
+    busy = flops / (ceiling.flops * MATMUL_SHARE) + traffic / ceiling.bandwidth + exponentials / ceiling.exponentials
+    launching = passes * (forward + 2 * backward) * LAUNCH * (2 if network.lora else 1)
     # A GPU works while Python queues the next kernel.
     return busy + launching if device.kind == "cpu" else max(busy, launching) + 0.1 * launching

@@ -42,20 +42,28 @@ def candidates(work: Work, device: Device, settings: Settings) -> list[Tactics]:
     ceiling = rated_ceiling(device, precision)
     # Past these sizes a pass gets no faster: a CPU's caches overflow, and a GPU is full.
     pass_tokens = {"cpu": 512 * max(device.threads, 2), "metal": 2**13, "cuda": 2**16}[device.kind]
-    most = min(max(pass_tokens // work.seq_len, 1), work.batch_size)
+    most = min(max(pass_tokens // work.seq_len, 1), work.step_rows)
     # Only sizes that split the batch evenly, or as evenly as that number of passes allows.
-    rows = sorted({-(-work.batch_size // -(-work.batch_size // size)) for size in range(1, most + 1)})
+    rows = sorted({-(-work.step_rows // -(-work.step_rows // size)) for size in range(1, most + 1)})
     rows = [min(settings.micro_batch, work.batch_size)] if settings.micro_batch else rows[:-12:4] + rows[-12:]
     chunk = 4096 if device.kind != "cpu" else 512 if shape.width >= 256 and shape.vocab_size <= 2**14 else 256
     chunks = [chunk >> halvings for halvings in range(7) if chunk >> halvings >= 64]
-    named: dict[str | int, list[int]] = {"auto": list(range(shape.layers + 1)), "on": [shape.layers], "off": [0]}
-    layers = named.get(settings.recompute) or [min(int(settings.recompute), shape.layers)]
+    named: dict[str | int, list[int]] = {
+        "auto": list(range(work.active_layers + 1)),
+        "on": [work.active_layers],
+        "off": [0],
+    }
+    layers = named.get(settings.recompute) or [min(int(settings.recompute), work.active_layers)]
 
     best = Tactics(precision, rows[-1], chunk, layers[0])
     eager, compiled = (step_seconds(work, device, replace(best, compile=on), ceiling) for on in (False, True))
     steps = work.steps or (work.minutes or 0) * 60 / eager
-    # On a CPU, MLX compiles each kernel with g++ and gains next to nothing.
-    gains = steps * (eager - compiled) > 2 * COMPILE_SECONDS and device.name != "mlx:cpu"
+    # On a CPU, MLX gains next to nothing by compiling; and it, like MPS, keeps a graph for every shape of batch.
+    gains = (
+        steps * (eager - compiled) > 2 * COMPILE_SECONDS
+        and device.name != "mlx:cpu"
+        and (device.packs or not work.lengths)
+    )
     compiles = {"on": [True], "off": [False], "auto": [True, False] if gains else [False]}[settings.compile]
     every = [Tactics(precision, *each) for each in itertools.product(rows, chunks, layers, compiles)]
     return sorted(every, key=lambda tactics: step_seconds(work, device, tactics, ceiling))

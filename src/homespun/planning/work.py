@@ -1,45 +1,113 @@
 """What a run has to compute, as far as memory and speed depend on it."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from homespun.model.network import Network
+from homespun.data.batches import GRAIN
+from homespun.data.chats import Chats
+from homespun.data.datasets import Dataset
+from homespun.model.network import Network, Spec
 from homespun.optim.rules import Optimizer
+from homespun.units import round_up
 
 
 @dataclass(frozen=True)
 class Work:
     network: Network
     optimizer: Optimizer
-    seq_len: int
+    seq_len: int  # of the longest row
     batch_size: int
     steps: int | None = None
     minutes: float | None = None
+    lengths: tuple[int, ...] = ()  # evenly spaced quantiles, where examples differ in length
+    trained_share: float = 1.0
 
-    @property
+    def on(self, train: Dataset, val: Dataset) -> "Work":
+        if not (isinstance(train, Chats) and isinstance(val, Chats)):
+            return self
+        longest = round_up(int(max(train.lengths.max(), val.lengths.max())), GRAIN)
+        lengths = np.quantile(train.lengths, (np.arange(128) + 0.5) / 128, method="nearest")
+        return replace(
+            self,
+            seq_len=min(self.seq_len, longest),
+            batch_size=min(self.batch_size, len(train)),
+            lengths=tuple(lengths.tolist()),
+            trained_share=train.trained / train.tokens,
+        )
+
+    @cached_property
     def step_tokens(self) -> int:
-        return self.seq_len * self.batch_size
+        return math.ceil(self.batch_size * np.mean(self.lengths or self.seq_len))
+
+    @cached_property
+    def step_rows(self) -> int:
+        """Rows of `seq_len` that a step's tokens fill."""
+        return -(-self.step_tokens // self.seq_len)
+
+    @cached_property
+    def attended(self) -> float:
+        """The length of the sequence that the average token is in."""
+        lengths = np.array(self.lengths or self.seq_len, float)
+        return float((lengths**2).sum() / lengths.sum())
 
     @cached_property
     def trained(self) -> int:
         return sum(spec.size for spec in self.network.trained.values())
 
     @cached_property
-    def weight_bytes(self) -> int:
-        return 4 * self.network.parameters
+    def trained_bytes(self) -> int:
+        """Of the trained weights, and so of their gradients too."""
+        return sum(
+            spec.size * np.dtype(self.optimizer.storage(spec)).itemsize for spec in self.network.trained.values()
+        )
 
     @cached_property
     def state_bytes(self) -> int:
         slots = (slot for spec in self.network.trained.values() for slot in self.optimizer.state(spec).values())
-        return sum(int(np.prod(dims)) * np.dtype(kind).itemsize for dims, kind in slots)
+        return sum(math.prod(dims) * np.dtype(kind).itemsize for dims, kind in slots)
 
     @cached_property
     def matrices(self) -> list[int]:
         """The size of each linear map in one layer."""
         return [outputs * inputs for outputs, inputs, _ in self.network.projections.values()]
 
+    @cached_property
+    def frozen_bytes(self) -> dict[int, int]:
+        """By the size of the type that matmuls use."""
+        return {
+            size: frozen_bytes((spec for spec in self.network.tensors.values() if not spec.trained), size)
+            for size in (2, 4)
+        }
+
+    @cached_property
+    def adapted(self) -> dict[str, int]:
+        """The inputs of each linear map of a layer that has an adapter."""
+        modules = {module.split(".", 3)[3] for module in self.network.lora.modules} if self.network.lora else set()
+        return {
+            name.partition(".")[2]: inputs
+            for name, (_, inputs, _) in self.network.projections.items()
+            if name in modules
+        }
+
+    @property
+    def active_layers(self) -> int:
+        """Layers that the backward pass reaches."""
+        return self.network.shape.layers - self.network.first_trained
+
+    @cached_property
+    def muon_flops(self) -> float:
+        sides = (sorted(spec.dims) for spec in self.network.trained.values() if self.optimizer.rule(spec) == "muon")
+        return sum(5 * (4 * short * short * long + 2 * short**3) for short, long in sides)
+
     @property
     def checkpoint_bytes(self) -> int:
-        return self.weight_bytes + self.state_bytes
+        return self.trained_bytes + self.state_bytes
+
+
+def frozen_bytes(specs: Iterable[Spec], size: int) -> int:
+    sizes = {"embedding": size, "head": size, "matrix": size, "levels": 2}
+    return sum(spec.size * sizes.get(spec.role, 4) for spec in specs)

@@ -29,6 +29,10 @@ class Identity:
     given: list[str]  # those of them that the user set
     contents: dict[str, str]  # a digest of what each of `data`, `val_data` and `tokenizer` held
     config: dict[str, Any]  # the model's config.json
+    chat: bool  # whether the data is chats
+    base: dict[str, Any] | None  # the name, version and key of the model that fine-tuning began from
+    lora: dict[str, Any] | None
+    packed: dict[str, Any]  # bits and group size of each quantised module
 
 
 class RunFolder:
@@ -48,8 +52,13 @@ class RunFolder:
     def named(cls, run: str | Path) -> "RunFolder":
         if folder := cls.find(run):
             return folder
-        known = [path.parent.name for path in RUNS.glob("*/run.json")]
-        raise InputError(f"There is no run {str(run)!r}, under {RUNS}/ or as a folder.{suggestion(str(run), known)}")
+        raise InputError(
+            f"There is no run {str(run)!r}, under {RUNS}/ or as a folder.{suggestion(str(run), cls.names())}"
+        )
+
+    @staticmethod
+    def names() -> list[str]:
+        return [path.parent.name for path in RUNS.glob("*/run.json")]
 
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()

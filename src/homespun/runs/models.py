@@ -1,19 +1,27 @@
-"""Opening a finished model: a run's checkpoint, a model folder or a hub id."""
+"""Opening a model: a run's checkpoint, a model folder or a hub id. Weights are fetched only when asked for."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from homespun import hub
+from homespun.data.sources import content_key
 from homespun.data.vocabulary import Vocabulary
 from homespun.errors import InputError
-from homespun.files import read_json
+from homespun.files import fingerprint, read_json
+from homespun.model.adapters import Lora
 from homespun.model.network import Network
-from homespun.model.shape import read_shape
+from homespun.model.packing import PARTS, Packing, pack, read_packing, unpack
+from homespun.model.shape import Shape, read_shape
 from homespun.runs.checkpoints import WEIGHTS, Checkpoint
-from homespun.runs.folder import RunFolder
+from homespun.runs.folder import Identity, RunFolder
+from homespun.settings.presets import PRESETS
+from homespun.settings.reading import suggestion
 from homespun.tensors import Array, TensorFiles
 
 log = logging.getLogger(__name__)
@@ -21,61 +29,186 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Model:
+    name: str  # a hub id or an absolute path
+    version: str | None  # a hub revision or a checkpoint's step
     path: Path
     config: dict[str, Any]
     network: Network
-    vocabulary: Vocabulary
-    weights: Mapping[str, Array]
     seq_len: int
+    read: Callable[[], TensorFiles]  # this model's own tensors
+    base: "Model | None" = None  # holds the frozen ones, if this is a run that trained adapters
+    chat: bool = False  # whether a prompt is a message to answer, or a text to continue
+    vocabulary_path: Path = field(default_factory=Path)
 
-    def tensors(self) -> Iterator[tuple[str, Array]]:
-        return ((name, self.weights[name]) for name in self.network.tensors)
+    @cached_property
+    def own(self) -> TensorFiles:
+        return self.read()
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        vocabulary = Vocabulary.open(self.vocabulary_path)
+        if vocabulary.size > self.network.shape.vocab_size:
+            raise InputError(
+                f"{self.name}: its tokenizer has {vocabulary.size} tokens, "
+                f"and the model only {self.network.shape.vocab_size}."
+            )
+        return vocabulary
 
     @property
     def stops(self) -> set[int]:
-        named = self.config.get("eos_token_id")
-        return {self.vocabulary.end, *(named if isinstance(named, list) else [] if named is None else [named])}
+        return {self.vocabulary.end, *stop_ids(self.config)}
+
+    @property
+    def key(self) -> str:
+        """Changes when the weights do."""
+        if hub.is_hub_id(self.name):
+            return str(self.version)
+        return fingerprint(content_key(sorted(set(self.own.homes.values()))), self.base and self.base.key)
+
+    def tensors(self) -> Iterator[tuple[str, Array]]:
+        """As they were trained."""
+        if self.base:
+            yield from self.base.converted(self.network)
+        yield from ((name, self.own[name]) for name in self.network.tensors if name in self.own)
+
+    def converted(self, network: Network) -> Iterator[tuple[str, Array]]:
+        """This model as the base of `network`: its adapters merged, and each matrix packed as `network` has it."""
+        for name in network.plain:
+            module = name.removesuffix(".weight")
+            if packing := network.packed.get(module):
+                yield from ((f"{module}.{part}", array) for part, array in self.packed(module, packing).items())
+            else:
+                yield name, self.merged(name)
+
+    def packed(self, module: str, packing: Packing) -> dict[str, Array]:
+        if self.base is None and self.network.packed.get(module) == packing:
+            return {part: self.own[f"{module}.{part}"] for part in PARTS}
+        return pack(self.merged(f"{module}.weight"), packing)
+
+    def frozen(self, name: str) -> Array:
+        """A tensor as the adapters met it, unpacked."""
+        module, source = name.removesuffix(".weight"), self.base or self
+        if packing := self.network.packed.get(module):
+            return unpack(source.packed(module, packing), packing)
+        return self.base.merged(name) if self.base else self.own[name]
+
+    def rows(self, module: str, ids: Array) -> Array:
+        """Some rows of the embedding or the head, in float32."""
+        if packing := self.network.packed.get(module):
+            return unpack(
+                {part: array[ids] for part, array in (self.base or self).packed(module, packing).items()}, packing
+            )
+        return self.frozen(f"{module}.weight")[ids].astype(np.float32)
+
+    def merged(self, name: str) -> Array:
+        """Merged in float32 onto the base as it was trained. Packing it again would round the adapters away."""
+        module, lora = name.removesuffix(".weight"), self.network.lora
+        if lora is None or module not in lora.modules:
+            return self.frozen(name)
+        merged = (lora.scale * self.own[f"{module}.lora_B.weight"]) @ self.own[f"{module}.lora_A.weight"]
+        return np.add(merged, self.frozen(name), out=merged, dtype=np.float32)
 
 
-def open_model(run: str | Path, checkpoint: str | int = "last") -> Model:
-    if RunFolder.find(run) or not (Path(run).expanduser().is_dir() or hub.is_hub_id(str(run))):
-        return _from_run(RunFolder.named(run), str(checkpoint))
+def stop_ids(config: Mapping[str, Any]) -> list[int]:
+    named = config.get("eos_token_id")
+    return named if isinstance(named, list) else [] if named is None else [named]
+
+
+def open_model(name: str | Path, checkpoint: str | int = "last") -> Model:
+    if folder := RunFolder.find(name):
+        return _from_run(folder, str(checkpoint))
+    if not Path(name).expanduser().is_dir() and not hub.is_hub_id(str(name)):
+        close = suggestion(str(name), [*PRESETS, *RunFolder.names()])
+        raise InputError(f"There is no run, folder, preset or hub id {str(name)!r}.{close}")
     if checkpoint != "last":
-        raise InputError(f"{run} is a model, not a run, so it has no checkpoint {checkpoint}.")
-    folder = hub.fetch(str(run), (*hub.DESCRIPTION_FILES, *hub.WEIGHT_FILES), "config.json")
-    config = read_json(folder / "config.json")
-    network = Network(read_shape(config, str(run)))
-    return Model(
-        folder,
-        config,
-        network,
-        Vocabulary.open(folder),
-        open_weights(folder, network),
-        min(network.shape.context, 1024),
+        raise InputError(f"{name} is a model, not a run, so it has no checkpoint {checkpoint}.")
+    return _from_folder(str(name), None)
+
+
+def open_base(identity: Identity) -> Model:
+    """The model that a fine-tuning run began from, as it was then."""
+    assert identity.base
+    name, version = identity.base["name"], identity.base["version"]
+    try:
+        folder = RunFolder.find(name) if Path(name).is_absolute() else None
+        model = _from_run(folder, version) if folder else _from_folder(name, version)
+        if model.key != identity.base["key"]:
+            raise InputError("its weights have changed.")
+    except InputError as error:
+        raise InputError(f"This run holds adapters for {name}, and needs that model as it was: {error}") from None
+    return model
+
+
+def read_network(identity: Identity) -> Network:
+    lora = Lora(**identity.lora | {"modules": tuple(identity.lora["modules"])}) if identity.lora else None
+    return Network(
+        read_shape(identity.config), lora, {module: Packing(*each) for module, each in identity.packed.items()}
     )
 
 
-def open_weights(folder: Path, network: Network) -> TensorFiles:
+def _from_folder(name: str, revision: str | None) -> Model:
+    folder = hub.fetch(name, hub.DESCRIPTION_FILES, "config.json", revision)
+    name, revision = (name, folder.name) if hub.is_hub_id(name) else (str(folder.resolve()), None)
+    config = read_json(folder / "config.json")
+    if (folder / "generation_config.json").exists():
+        stops = stop_ids(config) + stop_ids(read_json(folder / "generation_config.json"))
+        config["eos_token_id"] = list(dict.fromkeys(stops))
+    shape = read_shape(config, name)
+    network = Network(shape, None, _packed_modules(config, shape, folder))
+
+    def read() -> TensorFiles:
+        if revision and not any(folder.glob("*.safetensors")):
+            log.info("Downloading the weights of %s", name)
+        return _open_weights(hub.fetch(name, hub.WEIGHT_FILES, "config.json", revision), network)
+
+    tokenizer_config = folder / "tokenizer_config.json"
+    chat = (folder / "chat_template.jinja").exists() or (
+        tokenizer_config.exists() and bool(read_json(tokenizer_config).get("chat_template"))
+    )
+    return Model(name, revision, folder, config, network, min(shape.context, 2048), read, None, chat, folder)
+
+
+def _packed_modules(config: dict[str, Any], shape: Shape, folder: Path) -> dict[str, Packing]:
+    """MLX packs each matrix whose rows divide into groups. Older checkpoints leave some out, as their index shows."""
+    matrices = {
+        name.removesuffix(".weight"): spec for name, spec in Network(shape).plain.items() if len(spec.dims) == 2
+    }
+    packed = {module: packing for module in matrices if (packing := read_packing(config, module))}
+    index, single = folder / hub.INDEX, folder / "model.safetensors"
+    if packed and (index.exists() or single.exists()):
+        names = read_json(index).get("weight_map", {}) if index.exists() else TensorFiles([single])
+        packed = {module: packing for module, packing in packed.items() if f"{module}.scales" in names}
+    return {module: packing for module, packing in packed.items() if matrices[module].dims[1] % packing.group == 0}
+
+
+def _open_weights(folder: Path, network: Network) -> TensorFiles:
     """Only the files that the index names are read: a reused folder may hold older ones beside them."""
-    index = folder / "model.safetensors.index.json"
+    index = folder / hub.INDEX
     names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
     for name in names:
         if Path(name).name != name or not (folder / name).is_file():
             raise InputError(f"{folder} has no {name}. Homespun loads safetensors only, never pickles.")
     weights = TensorFiles([folder / name for name in sorted(names)])
-    for name, spec in network.tensors.items():
-        if weights.shapes.get(name) != spec.dims:
-            found = weights.shapes.get(name, "missing")
-            raise InputError(f"{folder}: by its config.json {name} should be {spec.dims}, but it is {found}.")
+    weights.require({name: spec.dims for name, spec in network.tensors.items()}, folder)
     return weights
 
 
 def _from_run(folder: RunFolder, which: str) -> Model:
     identity = folder.identity()
     checkpoint = pick_checkpoint(folder, which)
-    network = Network(read_shape(identity.config))
-    weights = checkpoint.tensors(WEIGHTS)
-    return Model(folder.path, identity.config, network, folder.vocabulary(), weights, identity.settings["seq_len"])
+    network = read_network(identity)
+    path, step = folder.path.resolve(), str(checkpoint.progress.step)
+    model = Model(
+        str(path),
+        step,
+        path,
+        identity.config,
+        network,
+        identity.settings["seq_len"],
+        lambda: checkpoint.tensors(WEIGHTS),
+    )
+    base = open_base(identity) if network.lora else None
+    return replace(model, base=base, chat=identity.chat, vocabulary_path=path / "tokenizer")
 
 
 def pick_checkpoint(folder: RunFolder, which: str) -> Checkpoint:

@@ -26,6 +26,7 @@ PRESETS = {
     "350m": Preset(28, 1024, 2816, 16, 4, 32768, 2048, 2**18),
     "1b": Preset(20, 2048, 5632, 16, 8, 32768, 2048, 2**19),
 }
+DEMO = {"vocab_size": 2048, "seq_len": 128, "batch_size": 16}
 
 
 def pretraining_defaults(settings: Settings) -> dict[str, Any]:
@@ -38,6 +39,7 @@ def pretraining_defaults(settings: Settings) -> dict[str, Any]:
     if (settings.rope_scaling is None) != (settings.rope_factor is None):
         raise InputError("rope_scaling and rope_factor go together. Set both or neither.")
     return {
+        "method": "full",
         "layers": preset.layers,
         "width": width,
         "mlp_width": round_up(preset.mlp_width * width // preset.width, 32),
@@ -56,4 +58,18 @@ def pretraining_defaults(settings: Settings) -> dict[str, Any]:
         "warmup": 0.03,
         "weight_decay": 0.1,
         "beta2": 0.95,
+    }
+
+
+def tuning_defaults(method: str, chat: bool, longest: int) -> dict[str, Any]:
+    return {
+        "method": method,
+        "seq_len": longest if chat else min(longest, 1024),
+        "batch_size": 8,
+        "optimizer": "adamw",
+        "lr": 3e-5 if method == "full" else 5e-4,
+        "schedule": "linear",
+        "warmup": 0.05,
+        "weight_decay": 0.0,
+        "beta2": 0.99,
     }

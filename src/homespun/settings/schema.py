@@ -13,15 +13,21 @@ SHAPE = (
     *("layers", "width", "mlp_width", "heads", "kv_heads", "tie_embeddings", "attention_bias", "mlp_bias"),
     *("rope_theta", "rope_scaling", "rope_factor"),
 )
+ADAPTER = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_layers", "adapter")
 # These change how fast a run goes and where, not what it computes, so a resumed run may change them.
 PLACEMENT = ("device", "precision", "micro_batch", "recompute", "memory_limit", "compile")
-PACE = ("eval_every", "save_every")
+PACE = ("eval_every", "save_every", "sample_prompts")
 ACTIONS = ("overwrite", "force")
 
 
-def _paths(value: Any) -> Any:
+def _texts(value: Any) -> Any:
     values = value if isinstance(value, list | tuple) else [value]
     return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in values]
+
+
+def _words(value: Any) -> Any:
+    entries = [f"{key}={each}" for key, each in value.items()] if isinstance(value, dict) else _texts(value)
+    return [word.strip() for entry in entries for word in str(entry).split(",")]
 
 
 def _count(value: Any) -> Any:
@@ -35,7 +41,8 @@ def _bytes(value: Any) -> Any:
     return count
 
 
-Paths = Annotated[list[str], BeforeValidator(_paths)]
+Texts = Annotated[list[str], BeforeValidator(_texts)]
+Words = Annotated[list[str], BeforeValidator(_words)]
 Count = Annotated[int, BeforeValidator(_count)]
 Bytes = Annotated[int, BeforeValidator(_bytes)]
 
@@ -53,7 +60,9 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     name: str = tuned("The folder under runs/. The default comes from the model and the data.")
-    model: str = setting("2m", "A preset: 2m, 10m, 30m, 124m, 350m or 1b.")
+    model: str = setting(
+        "2m", "A preset to pretrain (2m, 10m, 30m, 124m, 350m, 1b), or a hub id, folder or run to fine-tune."
+    )
 
     layers: int = tuned("Decoder layers.", gt=0)
     width: int = tuned("Width of the residual stream.", gt=0)
@@ -67,10 +76,22 @@ class Settings(BaseModel):
     rope_scaling: Literal["linear", "llama3", "yarn"] | None = setting(None, "How rotary positions are stretched.")
     rope_factor: float | None = setting(None, "How far rope_scaling stretches them.", ge=1)
 
-    data: Paths = setting([], "Files, folders or globs to train on. Without any, the demo text.")
-    val_data: Paths = setting([], "Files to validate on. Without any, a small share of data is held out.")
+    method: Literal["full", "lora", "qlora"] = tuned("full, lora or qlora. The default for a trained model is lora.")
+    lora_rank: int = tuned("Rank of each adapter. Default: 8.", gt=0)
+    lora_alpha: float = tuned("Adapters are scaled by lora_alpha / lora_rank. Default: twice the rank.", gt=0)
+    lora_dropout: float = tuned("The share of an adapter's inputs that is dropped. Default: 0.", ge=0, lt=1)
+    lora_targets: Words = tuned("all, attention, mlp, or names such as q_proj,v_proj. Default: all.")
+    lora_layers: int | None = setting(None, "Adapt only this many of the last layers.", gt=0)
+    adapter: str | None = setting(None, "An adapter of peft or mlx-lm to start from.")
+    quant_bits: int = tuned("Bits for each frozen weight in qlora: 4 or 8. Default: the model's own, or 4.")
+
+    data: Texts = setting([], "Files, folders or globs to train on. Without any, the demo text.")
+    val_data: Texts = setting([], "Files to validate on. Without any, a small share of data is held out.")
     val_tokens: Count = setting(1_000_000, "The most tokens that one validation scores.", gt=0)
     skip_bad_rows: bool = setting(False, "Skip and count rows that cannot be parsed.")
+    columns: Words = setting([], "Your names for the columns, as in prompt=ask,completion=reply or text=body.")
+    chat_template: str | None = setting(None, "A Jinja file, or plain. The default is the model's own.")
+    train_on: Literal["answers", "last", "all"] = setting("answers", "In a chat: all answers, the last, or all tokens.")
     tokenizer: str | None = setting(None, "A folder, a hub id or bytes. Without one, a BPE is trained on the data.")
     vocab_size: int = tuned("Size of the BPE to train.", gt=256)
 
@@ -78,8 +99,8 @@ class Settings(BaseModel):
     epochs: float | None = setting(None, "Length in passes over the data. The default length is one.", gt=0)
     tokens: Count | None = setting(None, "Length in tokens, such as 200M.", gt=0)
     minutes: float | None = setting(None, "Length in minutes; the schedule follows the clock.", gt=0)
-    seq_len: int = tuned("Tokens in a row.", ge=2)
-    batch_size: int = tuned("Rows per step.", gt=0)
+    seq_len: int = tuned("Tokens in a row of text, or the most in a chat.", ge=2)
+    batch_size: int = tuned("Rows of text, or chats, in a step.", gt=0)
 
     optimizer: Literal["adamw", "muon"] = tuned("muon trains hidden matrices with Muon and the rest with AdamW.")
     lr: float = tuned("Peak learning rate, on AdamW's scale for Muon too.", gt=0)
@@ -90,6 +111,10 @@ class Settings(BaseModel):
     beta1: float = setting(0.9, "Decay of AdamW's first moment.", ge=0, lt=1)
     beta2: float = tuned("Decay of AdamW's second moment.", ge=0, lt=1)
     grad_clip: float = setting(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
+    weight_storage: Literal["float32", "bfloat16"] = setting("float32", "bfloat16 is compensated, and saves memory.")
+    optimizer_bits: Annotated[Literal[8, 32], BeforeValidator(_count)] = setting(
+        32, "8 keeps optimizer state in a quarter of the memory."
+    )
     seed: int = setting(0, "Seeds the initial weights and the order of the data.", ge=0, lt=2**63)
 
     device: str = setting("auto", "auto, cpu, cuda:N or mps (PyTorch); mlx or mlx:cpu (MLX).")
@@ -102,6 +127,7 @@ class Settings(BaseModel):
     compile: Literal["auto", "on", "off"] = setting("auto", "auto compiles when the run is long enough to gain.")
     eval_every: int | None = setting(None, "Steps between validations; 0 validates at the end only.", ge=0)
     save_every: int | None = setting(None, "Steps between checkpoints. The default goes by the clock.", gt=0)
+    sample_prompts: Texts = setting([], "Prompts that the model answers at each validation.")
 
     overwrite: bool = setting(False, "Start over; the old run of this name is moved aside.")
     force: bool = setting(False, "Train although the plan says that the run does not fit.")
@@ -112,7 +138,7 @@ class Settings(BaseModel):
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             # YAML reads `on` and `off` as booleans. As words they also fail where a number belongs.
             return "on" if value else "off"
-        if info.field_name in ("micro_batch", "memory_limit", *PACE) and value == "auto":
+        if info.field_name in ("micro_batch", "memory_limit", "eval_every", "save_every") and value == "auto":
             return None
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -142,6 +168,10 @@ class Request(Settings):
 
 class PlanRequest(Request):
     hardware: str | None = setting(None, "Plan for a machine that you do not have, such as m1-16gb or rtx4090.")
+
+
+class PreviewRequest(Request):
+    examples: int = setting(5, "How many examples to show.")
 
 
 def flag(name: str) -> str:

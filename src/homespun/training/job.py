@@ -1,42 +1,87 @@
-"""From the settings that a user gave to everything that a run needs, short of the weights."""
+"""From the settings that a user gave to everything that a run needs, short of loading the weights."""
 
 import logging
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from homespun import hub
 from homespun.data.bpe import byte_vocabulary, train_bpe
 from homespun.data.cache import cached
+from homespun.data.chats import Chats
+from homespun.data.datasets import Dataset, holds_chats, open_dataset, require_rows, split_off_validation
 from homespun.data.demo import demo_corpus
+from homespun.data.rows import Reading
 from homespun.data.sources import content_key, find_files
-from homespun.data.text import Text, open_text
 from homespun.data.vocabulary import Vocabulary
 from homespun.errors import InputError
+from homespun.files import fingerprint
 from homespun.model.network import Network
 from homespun.model.shape import preset_config, read_shape
 from homespun.optim.rules import Optimizer
 from homespun.planning.work import Work
-from homespun.settings.presets import PRESETS, pretraining_defaults
-from homespun.settings.reading import suggestion
-from homespun.settings.schema import LENGTHS, Settings
+from homespun.runs.adapters import Adapter
+from homespun.runs.folder import Identity, RunFolder
+from homespun.runs.models import Model, open_model, stop_ids
+from homespun.settings.presets import DEMO, PRESETS, pretraining_defaults
+from homespun.settings.schema import ADAPTER, LENGTHS, Settings
+from homespun.tensors import Array
+from homespun.training.tuning import chat_vocabulary, method_defaults, refuse_unused, tuned_network
 
 log = logging.getLogger(__name__)
 
-HELD_OUT, MOST_HELD_OUT = 0.02, 2**15  # a share of the tokens, and a count
-DEMO = {"minutes": 2.0, "vocab_size": 2048, "seq_len": 128, "batch_size": 16}
+
+@dataclass(frozen=True)
+class Recipe:
+    """Settings with every default filled in, and the model that they name."""
+
+    given: Settings
+    settings: Settings
+    base: Model | None  # None for a preset
+    chat: bool
 
 
 @dataclass(frozen=True)
 class Job:
-    settings: Settings  # with every default filled in
+    settings: Settings
+    base: Model | None
     config: dict[str, Any]
     work: Work
     vocabulary: Vocabulary
-    train: Text
-    val: Text
+    train: Dataset
+    val: Dataset
+
+    def tensors(self, saved: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """Every tensor to start from, one at a time. `saved` is a checkpoint's, if there is one."""
+        network, adapter = self.work.network, self.settings.adapter
+        given = set(saved)
+        sources = [saved.items(), Adapter.open(adapter).tensors(network) if adapter and not saved else ()]
+        for source in [*sources, self.base.converted(network) if self.base and (network.lora or not saved) else ()]:
+            for name, array in source:
+                given.add(name)
+                yield name, array
+                del array  # before the next one is read
+        yield from ((name, network.initial(name, self.settings.seed)) for name in network.tensors if name not in given)
+
+    @property
+    def chat(self) -> bool:
+        return isinstance(self.train, Chats)
+
+    def identity(self, given: Settings, digests: dict[str, str]) -> Identity:
+        network, base = self.work.network, self.base
+        return Identity(
+            settings=self.settings.model_dump(),
+            given=sorted(given.model_fields_set),
+            contents=digests,
+            config=self.config,
+            chat=self.chat,
+            base={"name": base.name, "version": base.version, "key": base.key} if base else None,
+            lora=asdict(network.lora) if network.lora else None,
+            packed=dict(network.packed),
+        )
 
 
 def run_name(given: Settings) -> str:
@@ -45,27 +90,40 @@ def run_name(given: Settings) -> str:
     if not given.data:
         return "demo" if given.model == "2m" else f"demo-{_word(given.model)}"
     first = Path(os.path.abspath(re.split(r"[*?]", given.data[0])[0]))
-    return f"{_word(given.model)}-{_word(first.name.partition('.')[0]) or 'data'}"
+    return f"{_word(given.model) or 'model'}-{_word(first.name.partition('.')[0]) or 'data'}"
 
 
-def with_defaults(given: Settings, demo: bool) -> Settings:
-    if given.model.lower() not in PRESETS:
-        raise InputError(
-            f"model {given.model!r} is not a preset.{suggestion(given.model, PRESETS)} They are {', '.join(PRESETS)}."
-        )
+def resolve(given: Settings, demo: bool = False, base: Model | None = None) -> Recipe:
+    """Fill in the defaults. A resumed run brings the `base` that it began from."""
+    preset = given.model.lower() in PRESETS
+    if not preset:
+        base = base or open_model(given.model)
+    if base and demo:
+        raise InputError(f"Fine-tuning {given.model} needs --data.")
+    files = find_files(given.data)
+    chat = holds_chats(files, Reading.of(given)) if files else base is not None
+    if not chat:
+        refuse_unused(given, ("chat_template", "train_on"), "the data is plain text")
     chosen = given.given
-    length = {} if chosen.keys() & LENGTHS else {"minutes": DEMO["minutes"]} if demo else {"epochs": 1.0}
-    if demo and given.model == "2m":
-        chosen = {key: value for key, value in DEMO.items() if key not in LENGTHS} | chosen
-    places = {
-        key: [os.path.abspath(Path(path).expanduser()) for path in getattr(given, key)] for key in ("data", "val_data")
-    }
-    if given.tokenizer not in (None, "bytes") and not hub.is_hub_id(str(given.tokenizer)):
-        chosen["tokenizer"] = os.path.abspath(Path(str(given.tokenizer)).expanduser())
-    defaults = pretraining_defaults(given.but(**chosen))
-    return Settings.model_validate(
-        defaults | length | chosen | places | {"name": run_name(given), "model": given.model.lower()}
-    )
+    if demo:
+        chosen = (DEMO if given.model == "2m" else {}) | chosen
+    length = {} if chosen.keys() & LENGTHS else {"minutes": 2.0} if demo else {"epochs": 1.0}
+    if base:
+        defaults = method_defaults(given, base, chat)
+    elif given.method not in (None, "full"):
+        raise InputError(
+            f"method {given.method} adapts a trained model, and {given.model} is a preset. Name a model or a run."
+        )
+    else:
+        refuse_unused(given, (*ADAPTER, "quant_bits"), f"{given.model} is a preset, which is trained in full")
+        defaults = pretraining_defaults(given.but(**chosen))
+    # Absolute, so that config.yaml repeats the run from any folder.
+    places: dict[str, Any] = {key: list(map(_absolute, getattr(given, key))) for key in ("data", "val_data")}
+    for key in ("tokenizer", "adapter", "chat_template"):
+        if (value := getattr(given, key)) not in (None, "bytes", "plain") and not hub.is_hub_id(value):
+            places[key] = _absolute(value)
+    names = {"name": run_name(given), "model": base.name if base else given.model.lower()}
+    return Recipe(given, Settings.model_validate(defaults | length | chosen | places | names), base, chat)
 
 
 def data_files(settings: Settings) -> dict[str, list[Path]]:
@@ -75,62 +133,92 @@ def data_files(settings: Settings) -> dict[str, list[Path]]:
 def contents(settings: Settings) -> dict[str, str]:
     """A digest of each input, by the setting that names it."""
     digests = {key: content_key(files) for key, files in data_files(settings).items()}
-    return digests | {"tokenizer": named_vocabulary(settings).key if settings.tokenizer else ""}
+    template = settings.chat_template
+    return digests | {
+        "tokenizer": _named_vocabulary(settings).key if settings.tokenizer else "",
+        "chat_template": content_key([Path(template)]) if template and template != "plain" else fingerprint(template),
+    }
 
 
-def named_vocabulary(settings: Settings) -> Vocabulary:
+def outline(recipe: Recipe) -> Work:
+    """The work, without looking at the data."""
+    settings = recipe.settings
+    if recipe.base:
+        network = tuned_network(settings, recipe.base)
+    else:
+        size = _named_vocabulary(settings).size if settings.tokenizer else settings.vocab_size
+        network = Network(read_shape(preset_config(settings, size, 0)))
+    lean = (settings.weight_storage == "bfloat16", settings.optimizer_bits == 8)
+    optimizer = Optimizer(settings.optimizer, settings.weight_decay, settings.beta1, settings.beta2, *lean)
+    work = Work(network, optimizer, settings.seq_len, settings.batch_size, settings.steps, settings.minutes)
+    return replace(work, steps=-(-settings.tokens // work.step_tokens)) if settings.tokens else work
+
+
+def prepare(recipe: Recipe, resumed: RunFolder | None = None, weights: bool = True) -> Job:
+    """Tokenize the data, unless that was done before. Without `weights`, none are looked at or downloaded."""
+    settings, base = recipe.settings, recipe.base
+    work = outline(recipe)  # an impossible shape is refused before any work
+    files = data_files(settings)
+    vocabulary = resumed.vocabulary() if resumed else job_vocabulary(recipe, weights)
+    if base:
+        config = base.config | {"eos_token_id": sorted({vocabulary.end, *stop_ids(base.config)})}
+    else:
+        config = preset_config(settings, vocabulary.size, vocabulary.end)
+        work = replace(work, network=Network(read_shape(config)))
+        settings = settings.but(vocab_size=vocabulary.size) if settings.tokenizer else settings
+    train = open_dataset(files["data"], vocabulary, settings, recipe.chat, stop_ids(config))
+    val = (
+        open_dataset(files["val_data"], vocabulary, settings, recipe.chat, stop_ids(config))
+        if files["val_data"]
+        else None
+    )
+    train, val = split_off_validation(require_rows(train, "data"), val, vocabulary, settings.val_tokens)
+    work = work.on(train, val)
+    if settings.epochs or settings.tokens:
+        epochs = settings.epochs or (settings.tokens or 0) / train.tokens
+        steps = train.steps_for(epochs, settings.batch_size) if settings.epochs or recipe.chat else work.steps
+        work = replace(work, steps=steps)
+    return Job(settings, base, config, work, vocabulary, train, val)
+
+
+def job_vocabulary(recipe: Recipe, weights: bool = True) -> Vocabulary:
+    settings, base = recipe.settings, recipe.base
+    vocabulary = base.vocabulary if base else _new_vocabulary(recipe, data_files(settings)["data"])
+    if not recipe.chat:
+        return vocabulary
+    return chat_vocabulary(settings, vocabulary, base if weights and settings.method != "full" else None)
+
+
+def _named_vocabulary(settings: Settings) -> Vocabulary:
     return byte_vocabulary() if settings.tokenizer == "bytes" else Vocabulary.open(str(settings.tokenizer))
 
 
-def describe(settings: Settings, config: dict[str, Any], train: Text | None = None) -> Work:
-    steps = settings.steps
-    if settings.tokens:
-        steps = -(-settings.tokens // (settings.batch_size * settings.seq_len))
-    elif settings.epochs and train:
-        steps = train.steps_for(settings.epochs, settings.batch_size)
-    optimizer = Optimizer(settings.optimizer, settings.weight_decay, settings.beta1, settings.beta2)
-    return Work(Network(read_shape(config)), optimizer, settings.seq_len, settings.batch_size, steps, settings.minutes)
-
-
-def outline(settings: Settings, like: Work | None = None) -> Work:
-    """The work, without looking at the data."""
-    size = named_vocabulary(settings).size if settings.tokenizer else settings.vocab_size
-    return describe(settings, preset_config(settings, size, 0))
-
-
-def prepare(given: Settings, settings: Settings, vocabulary: Vocabulary | None = None) -> Job:
-    """Tokenize the data, unless that was done before. A resumed run brings its own `vocabulary`."""
-    preset_config(settings, settings.vocab_size, 0)  # an impossible shape is refused before any work
-    files = data_files(settings)
-    vocabulary = vocabulary or _vocabulary(settings, files["data"])
+def _new_vocabulary(recipe: Recipe, files: list[Path]) -> Vocabulary:
+    given, settings = recipe.given, recipe.settings
     if settings.tokenizer:
+        vocabulary = _named_vocabulary(settings)
         if given.vocab_size not in (None, vocabulary.size):
             raise InputError(
                 f"vocab_size is {given.vocab_size}, but tokenizer {given.tokenizer} has {vocabulary.size}."
             )
-        settings = settings.but(vocab_size=vocabulary.size)
-    train = open_text(files["data"], vocabulary, settings.seq_len, settings.skip_bad_rows)
-    if files["val_data"]:
-        val = open_text(files["val_data"], vocabulary, settings.seq_len, settings.skip_bad_rows)
-        if val.tokens > settings.val_tokens:
-            _, val = val.split(settings.val_tokens, vocabulary)
-    else:
-        train, val = train.split(
-            max(1, min(int(train.tokens * HELD_OUT), MOST_HELD_OUT, settings.val_tokens)), vocabulary
+        return vocabulary
+    if recipe.chat:
+        raise InputError(
+            f"{files[0]} holds chats, and {settings.model} is an untrained preset. "
+            "Fine-tune a trained --model, or name a --tokenizer."
         )
-    config = preset_config(settings, vocabulary.size, vocabulary.end)
-    return Job(settings, config, describe(settings, config, train), vocabulary, train, val)
-
-
-def _vocabulary(settings: Settings, files: list[Path]) -> Vocabulary:
-    if settings.tokenizer:
-        return named_vocabulary(settings)
-    size, skip = settings.vocab_size, settings.skip_bad_rows
-    folder = cached("bpe", (content_key(files), size, skip), lambda folder: train_bpe(files, size, skip).save(folder))
+    size, reading = settings.vocab_size, Reading.of(settings)
+    folder = cached(
+        "bpe", (content_key(files), size, reading), lambda folder: train_bpe(files, size, reading).save(folder)
+    )
     vocabulary = Vocabulary.open(folder)
     if vocabulary.size < size:
         log.info("The data has enough variety for only %d of the %d tokens asked for.", vocabulary.size, size)
     return vocabulary
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())
 
 
 def _word(text: str) -> str:

@@ -6,12 +6,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
+import numpy as np
+
 from homespun.backends.engine import Engine, state_names
-from homespun.data.batches import Example, into_passes, trained_tokens
+from homespun.data.batches import Batch, Example, into_passes, trained_tokens
 from homespun.errors import HomespunError, Stopped
 from homespun.optim.rules import Rates
 from homespun.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints, Progress
 from homespun.runs.metrics import MetricsLog, Record
+from homespun.runs.models import stop_ids
+from homespun.sampling import Sampler, Speaker
 from homespun.scoring import score_data
 from homespun.training.guard import Guard, OutOfRoom
 from homespun.training.job import Job
@@ -20,6 +24,7 @@ from homespun.training.pace import Pace
 log = logging.getLogger(__name__)
 
 MOST_SKIPPED = 3  # non-finite steps in a row
+GREEDY = Sampler(max_tokens=64, temperature=0)
 SCALE_GROWTH = 1000  # steps between tries of a larger loss scale
 
 
@@ -70,9 +75,18 @@ class Loop:
         self.pace.saved(time.perf_counter() - started)
 
     def _rehearse(self) -> None:
-        """A pass of validation now, so that it cannot be what fails hours in. The first step does the same for training."""
-        rows = self.engine.tactics.micro_batch
-        self.engine.score(into_passes(next(self.job.val.in_order(rows)), rows)[0])
+        """Try the largest pass and a validation pass now, so that neither can be what fails hours in."""
+        row = np.zeros(self.job.work.seq_len, np.int32)
+        [largest] = self._passes([Example(row, row)] * self.engine.tactics.micro_batch)
+        if self.job.chat:  # with text, the first step is as large as any
+            self.engine.accumulate(largest, 1.0)
+            self.engine.gradients()
+            self._check()
+            self.engine.step(None)
+        self.engine.score(largest)
+
+    def _passes(self, examples: Sequence[Example]) -> list[Batch]:
+        return into_passes(examples, self.engine.tactics.micro_batch, self.job.work.seq_len, self.engine.packs)
 
     def _check(self) -> None:
         self.check_signals()
@@ -105,7 +119,7 @@ class Loop:
         scale = self.progress.loss_scale * (2 if step % SCALE_GROWTH == 0 else 1) if scaled else 1.0
         while True:
             # Summed, then divided by the whole step's count: this is why the micro-batch cannot matter.
-            for batch in into_passes(examples, self.engine.tactics.micro_batch):
+            for batch in self._passes(examples):
                 self._check()
                 self.engine.accumulate(batch, scale / count)
             self.upcoming = self._examples(step + 1)  # while a GPU is still busy
@@ -122,10 +136,12 @@ class Loop:
 
     def _validate(self) -> Record:
         started = time.perf_counter()
-        scores = self.guard.attempt(lambda: score_data(self.engine, self.job.val, self._check))
+        scores = self.guard.attempt(lambda: score_data(self.engine, self.job.val, self.job.work.seq_len, self._check))
         if not math.isfinite(scores.loss):
             raise self._diverged("the validation loss is not finite")
-        progress = self.progress
+        progress, job = self.progress, self.job
+        speaker = Speaker(self.engine, job.vocabulary, stop_ids(job.config), job.chat)
+        samples = {prompt: "".join(speaker.stream(prompt, GREEDY)) for prompt in job.settings.sample_prompts}
         progress.validated, progress.val_loss = progress.step, scores.loss
         progress.best_loss = min(scores.loss, math.inf if progress.best_loss is None else progress.best_loss)
         self.pace.val_seconds = time.perf_counter() - started
@@ -135,10 +151,13 @@ class Loop:
             "val_bits_per_byte": scores.bits_per_byte,
             "val_accuracy": scores.accuracy,
             "val_seconds": self.pace.val_seconds,
-        }
+        } | ({"samples": samples} if samples else {})
 
     def _examples(self, step: int) -> list[Example]:
-        return self.job.train.step(step, self.job.settings.batch_size, self.job.settings.seed)
+        settings = self.job.settings
+        examples = self.job.train.step(step, settings.batch_size, settings.seed)
+        keys = np.random.default_rng([settings.seed, step]).integers(2**31, size=len(examples)).tolist()
+        return [example._replace(key=key) for example, key in zip(examples, keys, strict=True)]
 
     def _logged(self, record: Record) -> Record:
         self.metrics.write(record)

@@ -15,7 +15,7 @@ LEAST_SAVE_GAP = 30.0  # seconds
 
 def validation_steps(plan: Plan, val_tokens: int) -> float:
     """What a validation costs, in steps. A forward pass is a third of a step's work."""
-    return val_tokens / 3 / (plan.batch_size * plan.seq_len)
+    return val_tokens / 3 / plan.step_tokens
 
 
 def default_eval_every(plan: Plan, val_tokens: int) -> int:

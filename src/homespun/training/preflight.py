@@ -1,6 +1,7 @@
 """Planning a job, and refusing one that cannot finish before a weight is loaded."""
 
 import logging
+import re
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from homespun import hub
 from homespun.backends.ceiling import measured_ceiling
 from homespun.errors import InputError
 from homespun.machine.devices import Device, find_device
@@ -18,7 +20,7 @@ from homespun.planning.work import Work
 from homespun.runs.folder import RUNS
 from homespun.settings.presets import PRESETS
 from homespun.settings.schema import SHAPE, Settings, flag
-from homespun.training.job import outline, prepare, with_defaults
+from homespun.training.job import Recipe, outline, prepare, resolve
 from homespun.units import size
 
 log = logging.getLogger(__name__)
@@ -39,18 +41,19 @@ def budgeted_device(settings: Settings, hardware: str | None = None) -> Device:
 
 
 def plan_job(given: Settings, hardware: str | None) -> Plan:
-    settings = with_defaults(given, demo=False)
-    device = budgeted_device(settings, hardware)
-    work = prepare(given, settings).work if given.data else outline(settings)
+    device = budgeted_device(given, hardware)
+    recipe = resolve(given)
+    settings = recipe.settings
+    work = prepare(recipe, weights=False).work if given.data else outline(recipe)
     tactics = choose_tactics(work, device, settings)
     ceiling = (rated_ceiling if hardware else measured_ceiling)(device, tactics.precision)
     plan = make_plan(work, device, tactics, ceiling)
-    return plan if plan.fits else replace(plan, alternatives=alternatives(given, work, device))
+    return plan if plan.fits else replace(plan, alternatives=alternatives(recipe, work, device))
 
 
-def require_room(given: Settings, work: Work, device: Device, plan: Plan, folder: Path | None) -> None:
+def require_room(recipe: Recipe, work: Work, device: Device, plan: Plan, folder: Path | None) -> None:
     """`folder` holds the checkpoints that this run already has, if any."""
-    if given.force:
+    if recipe.given.force:
         if not plan.fits:
             log.warning(
                 "The plan needs %s of %s. Going on unguarded, as asked.", size(plan.peak_bytes), size(plan.budget_bytes)
@@ -58,10 +61,11 @@ def require_room(given: Settings, work: Work, device: Device, plan: Plan, folder
         return
     if not plan.fits:
         parts = ", ".join(f"{name} {size(count)}" for name, count in plan.parts.items() if count)
-        ways = "".join(f"\n  {flags}" for flags in alternatives(given, work, device))
+        ways = "".join(f"\n  {flags}" for flags in alternatives(recipe, work, device))
         raise InputError(
             f"This run does not fit: it needs {size(plan.peak_bytes)} ({parts}), and the budget on {device.name} is "
-            f"{size(plan.budget_bytes)}. Pass --force to try anyway{', or add one of these, which fit:' if ways else '.'}{ways}"
+            f"{size(plan.budget_bytes)}. Pass --force to try anyway"
+            + (f", or add one of these:{ways}" if ways else ".")
         )
     held = sum(file.stat().st_size for file in folder.glob("step-*/*")) if folder else 0
     free = shutil.disk_usage(RUNS if RUNS.exists() else ".").free
@@ -72,36 +76,51 @@ def require_room(given: Settings, work: Work, device: Device, plan: Plan, folder
         )
 
 
-def alternatives(given: Settings, work: Work, device: Device) -> list[str]:
+def alternatives(recipe: Recipe, work: Work, device: Device) -> list[str]:
     """Flags to add that make the run fit. Of each ladder of changes, the first that is enough."""
 
     def fits(change: dict[str, Any]) -> bool:
         try:
-            settings = with_defaults(given.but(**change), demo=False)
-            other = outline(settings, like=work)
+            other = resolve(
+                recipe.given.but(**{key: None if key == "micro_batch" else value for key, value in change.items()}),
+                base=recipe.base,
+            )
+            guess = outline(other)
         except InputError:
             return False
-        return peak_bytes(other, device, choose_tactics(other, device, settings)) <= device.budget
+        guess = replace(guess, seq_len=min(guess.seq_len, work.seq_len)) if recipe.chat else guess
+        return peak_bytes(guess, device, choose_tactics(guess, device, other.settings)) <= device.budget
 
-    found = (next(filter(fits, ladder), None) for ladder in _ladders(given, work))
-    return [
-        " ".join(f"{flag(key)} {shlex.quote(str(value))}" for key, value in change.items())
-        for change in found
-        if change
-    ]
+    found = [change for ladder in _ladders(recipe, work) if (change := next(filter(fits, ladder), None))]
+    # The same model is usually published at 4 bits too, and that is a smaller download than quantising this one.
+    smaller = re.sub(r"(?i)(?<=[-_])[568](?=-?bit)", "4", recipe.given.model)
+    if smaller != recipe.given.model and hub.is_hub_id(recipe.given.model):
+        found = [
+            {"model": smaller} | {key: value for key, value in change.items() if key not in ("method", "quant_bits")}
+            for change in found
+            if change.get("quant_bits") == 4
+        ] + found
+    flags = (" ".join(f"{flag(key)} {shlex.quote(str(value))}" for key, value in change.items()) for change in found)
+    return list(dict.fromkeys(flags))
 
 
-def _ladders(given: Settings, work: Work) -> Iterator[list[dict[str, Any]]]:
+def _ladders(recipe: Recipe, work: Work) -> Iterator[list[dict[str, Any]]]:
     """Changes that leave the result alone come first, then those that change it least."""
-    asked = {
+    given, method = recipe.given, recipe.settings.method
+    fixed = {
         "micro_batch": given.micro_batch is not None,
         "recompute": given.recompute != "auto",
         "compile": given.compile == "on",
     }
-    if free := {key: "auto" for key, fixed in asked.items() if fixed}:
-        yield [free]
-    lengths = [work.seq_len >> halvings for halvings in range(1, 8) if work.seq_len >> halvings >= 64]
-    yield [free | {"seq_len": length} for length in lengths]
-    if given.model.lower() in PRESETS and not given.model_fields_set & set(SHAPE):
-        smaller = list(PRESETS)[: list(PRESETS).index(given.model.lower())]
-        yield [free | {"model": name} for name in reversed(smaller)]
+    free: dict[str, Any] = {key: "auto" for key in fixed if fixed[key]}
+    shorter = [{"seq_len": work.seq_len >> halvings} for halvings in range(1, 8) if work.seq_len >> halvings >= 64]
+    ladders: list[list[dict[str, Any]]] = [[{}]]
+    if method == "full":
+        ladders += [[{"optimizer_bits": 8}, {"optimizer_bits": 8, "weight_storage": "bfloat16"}]]
+    if recipe.base:
+        quantised = [{"method": "qlora", "quant_bits": bits} for bits in (8, 4)]
+        ladders += [[{"method": "lora"}], [*quantised, *(quantised[-1] | length for length in shorter)]]
+    ladders += [shorter]
+    if not recipe.base and not given.model_fields_set & set(SHAPE):
+        ladders += [[{"model": name} for name in list(PRESETS)[: list(PRESETS).index(recipe.settings.model)][::-1]]]
+    return ([free | change for change in ladder] for ladder in ladders)

@@ -1,16 +1,16 @@
 """Starting, resuming and finishing a run."""
 
 import gc
-import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from homespun.backends.engine import Tactics, open_engine
 from homespun.charts import draw_runs
+from homespun.data.template import PLAIN
 from homespun.errors import HomespunError, InputError, Stopped
 from homespun.files import clear_partial, is_vacant
 from homespun.machine.devices import Device
@@ -19,11 +19,12 @@ from homespun.machine.table import rated_ceiling
 from homespun.planning.plans import Plan, make_plan
 from homespun.planning.tactics import choose_tactics, peak_bytes
 from homespun.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, Progress
-from homespun.runs.folder import RUNS, Identity, RunFolder
+from homespun.runs.folder import RUNS, RunFolder
 from homespun.runs.metrics import MetricsLog, Record, read_metrics
+from homespun.runs.models import open_base
 from homespun.settings.schema import PLACEMENT, Settings
 from homespun.training.guard import Guard
-from homespun.training.job import Job, contents, prepare, with_defaults
+from homespun.training.job import Job, contents, prepare, resolve
 from homespun.training.loop import Loop
 from homespun.training.pace import Pace, default_eval_every, validation_steps
 from homespun.training.preflight import budgeted_device, require_room
@@ -56,10 +57,13 @@ class Tick(NamedTuple):
 
 def run_training(given: Settings) -> Iterator[Tick]:
     """Train the run that these settings describe to its end, from wherever it is."""
-    settings = with_defaults(given, demo=not given.data)
-    device = budgeted_device(settings)
+    device = budgeted_device(given)
+    recipe = resolve(given, demo=not given.data)
+    settings = recipe.settings
     digests = contents(settings)
     folder = RunFolder(RUNS / settings.name)
+    if recipe.base and recipe.base.path.resolve() == folder.path.resolve():
+        raise InputError(f"{folder.path} is the model to start from, so it cannot be this run too. Use another --name.")
     if not (folder.exists() or is_vacant(folder.path) or settings.overwrite):
         raise InputError(f"{folder.path} exists and is not a run. Use another --name, or --overwrite to move it aside.")
     with ExitStack() as held:
@@ -73,7 +77,9 @@ def run_training(given: Settings) -> Iterator[Tick]:
         )
         checkpoint = None
         if resuming:
-            settings = continued(folder, folder.identity(), given, settings, digests)
+            identity = folder.identity()
+            settings = continued(folder, identity, given, settings, digests)
+            recipe = replace(recipe, settings=settings, base=open_base(identity) if identity.lora else recipe.base)
             checkpoint = folder.checkpoints.last(WEIGHTS, OPTIMIZER)
         progress = checkpoint.progress if checkpoint else Progress()
         if progress.finished and progress.validated == progress.step:
@@ -82,17 +88,19 @@ def run_training(given: Settings) -> Iterator[Tick]:
                 draw_runs([folder], folder.picture)
             return
 
-        job = prepare(given, settings, folder.vocabulary() if resuming else None)
+        job = prepare(recipe, folder if resuming else None, weights=False)
         tactics = _tactics(job, device, progress)
         plan = make_plan(job.work, device, tactics, rated_ceiling(device, tactics.precision))
-        require_room(given, job.work, device, plan, folder.checkpoints.folder if resuming else None)
+        require_room(recipe, job.work, device, plan, folder.checkpoints.folder if resuming else None)
         if not resuming:
+            # Only now, with a run that fits, are the weights fetched. They can show that a template is unusable.
+            if job.base and job.base.own and job.chat and job.work.network.lora:
+                job = prepare(recipe)
+            identity = job.identity(given, digests)
             held.close()  # Windows cannot move a folder in which a lock is open
             if not is_vacant(folder.path):
                 log.info("The old run is now %s", folder.set_aside())
-            folder.create(
-                Identity(job.settings.model_dump(), sorted(given.model_fields_set), digests, job.config), job.vocabulary
-            )
+            folder.create(identity, job.vocabulary)
             held.enter_context(folder.locked())
         _announce(job, plan, folder, progress)
         try:
@@ -135,8 +143,8 @@ def _train(
         engine = open_engine(device, network, tactics, job.work.optimizer)
         guard = Guard(job, device, engine)
         saved = checkpoint.tensors(WEIGHTS, OPTIMIZER) if checkpoint else {}
-        fresh = ((name, network.initial(name, settings.seed)) for name in network.tensors if name not in saved)
-        engine.load(itertools.chain(fresh, saved.items()))
+        engine.load(job.tensors(saved))
+        release_heap()
         for record in Loop(job, engine, progress, pace, metrics, folder.checkpoints, guard, check_signals).records():
             yield Tick(record, job.work.steps, pace.seconds_left(progress.step) if pace.recent else 0.0)
 
@@ -162,10 +170,21 @@ def _announce(job: Job, plan: Plan, folder: RunFolder, progress: Progress) -> No
     )
     if settings.val_data:
         log.info("Validation data: %s.", job.val.tally)
+    if job.chat:
+        kind = (
+            "a plain"
+            if PLAIN in str(job.vocabulary.template)
+            else "the given"
+            if settings.chat_template
+            else "the model's"
+        )
+        log.info("Chats use %s template, and answers end with %s.", kind, job.vocabulary.config["eos_token"])
     length = f"{settings.minutes:g} minutes" if settings.minutes else f"{job.work.steps:,} steps"
+    trained = f", {settings.method} with {number(plan.trained_parameters)} trained" if job.work.network.lora else ""
+    batch = f"{settings.batch_size} chats" if job.chat else f"{settings.batch_size} x {settings.seq_len} tokens"
     log.info(
-        f"Model: {number(plan.parameters)} parameters. {length} of {settings.batch_size} x {settings.seq_len} tokens, "
-        f"{settings.optimizer} at {settings.lr:g}."
+        f"Model: {number(plan.parameters)} parameters{trained}. "
+        f"{length} of {batch}, {settings.optimizer} at {settings.lr:g}."
     )
     log.info(
         f"Device: {plan.device} ({plan.hardware}), {plan.precision}, micro-batch {plan.micro_batch}"

@@ -8,10 +8,11 @@ from functools import partial
 
 import mlx.core as mx
 
+from homespun.backends.mlx.packed import Module, linear
+from homespun.model.adapters import survives
 from homespun.model.network import Network, by_module
 from homespun.model.rope import rope_frequencies
 
-Module = dict[str, mx.array]
 Layer = dict[str, Module]
 
 
@@ -33,50 +34,69 @@ class KeyValueCache:
 
 class Decoder:
     def __init__(self, network: Network, dtype: mx.Dtype) -> None:
-        self.shape, self.dtype = network.shape, dtype
+        self.network, self.shape, self.dtype = network, network.shape, dtype
         frequencies, self.rope_gain = rope_frequencies(self.shape)
         self.periods = mx.array(1 / frequencies)
 
     def hidden(
-        self, weights: Module, x: mx.array, recompute: int = 0, caches: Sequence[KeyValueCache] = (), start: int = 0
+        self,
+        weights: Module,
+        x: mx.array,
+        noise: mx.array | None = None,
+        recompute: int = 0,
+        caches: Sequence[KeyValueCache] = (),
+        start: int = 0,
     ) -> mx.array:
-        """From embedded tokens to what the head reads."""
+        """From embedded tokens to what the head reads. With `noise` for each token, adapters' inputs are dropped."""
         outer, layers = by_module(weights, self.shape.layers)
         for index, layer in enumerate(layers):
             block = partial(self.block, cache=caches[index] if caches else None, start=start)
-            x = (mx.checkpoint(block) if index < recompute else block)(x, layer)
+            again = 0 <= index - self.network.first_trained < recompute
+            x = (mx.checkpoint(block) if again else block)(x, layer, noise)
         return self.norm(x, outer["model.norm"])
 
-    def block(self, x: mx.array, layer: Layer, cache: KeyValueCache | None, start: int) -> mx.array:
-        x = x + self.attention(self.norm(x, layer["input_layernorm"]), layer, cache, start)
-        h = self.norm(x, layer["post_attention_layernorm"])
-        gate = self.project(h, layer["gate_proj"])
-        return x + self.project(gate * mx.sigmoid(gate) * self.project(h, layer["up_proj"]), layer["down_proj"])
+    def block(
+        self, x: mx.array, layer: Layer, noise: mx.array | None, cache: KeyValueCache | None, start: int
+    ) -> mx.array:
+        def project(x: mx.array, name: str) -> mx.array:
+            return self.project(x, layer[name], noise)
 
-    def attention(self, h: mx.array, layer: Layer, cache: KeyValueCache | None, start: int) -> mx.array:
-        rows, length, _ = h.shape
-        size, window = self.shape.head_dim, self.shape.window
+        h = self.norm(x, layer["input_layernorm"])
         q, k, v = (
-            self.project(h, layer[name]).reshape(rows, length, -1, size) for name in ("q_proj", "k_proj", "v_proj")
+            project(h, name).reshape(*h.shape[:2], -1, self.shape.head_dim) for name in ("q_proj", "k_proj", "v_proj")
         )
         if self.shape.qk_norm:
             q, k = self.norm(q, layer["q_norm"]), self.norm(k, layer["k_norm"])
-        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        x = x + project(self.attend(q, k, v, cache, start).flatten(2), "o_proj")
+        h = self.norm(x, layer["post_attention_layernorm"])
+        gate = project(h, "gate_proj")
+        return x + project(gate * mx.sigmoid(gate) * project(h, "up_proj"), "down_proj")
+
+    def attend(self, q: mx.array, k: mx.array, v: mx.array, cache: KeyValueCache | None, start: int) -> mx.array:
+        size, window = self.shape.head_dim, self.shape.window
         rope = partial(
             mx.fast.rope, dims=size, traditional=False, base=None, scale=1.0, offset=start, freqs=self.periods
         )
-        q, k = rope(q), rope(k)
+        q, k, v = rope(q.swapaxes(1, 2)), rope(k.swapaxes(1, 2)), v.swapaxes(1, 2)
         if cache:
             k, v = cache.extend(k, v, start)
         # Metal's fused backward pass takes the word "causal" only: a window or an array falls back to full scores.
         window_size = window if window and k.shape[2] > window else -1
         scale = self.rope_gain**2 / size**0.5
-        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal", window_size=window_size)
-        return self.project(out.swapaxes(1, 2).reshape(rows, length, -1), layer["o_proj"])
+        return mx.fast.scaled_dot_product_attention(
+            q, k, v, scale=scale, mask="causal", window_size=window_size
+        ).swapaxes(1, 2)
 
     def norm(self, x: mx.array, module: Module) -> mx.array:
         return mx.fast.rms_norm(x, module["weight"], self.shape.norm_eps).astype(self.dtype)
 
-    def project(self, x: mx.array, module: Module) -> mx.array:
-        y = x @ module["weight"].astype(self.dtype).T
-        return y + module["bias"].astype(self.dtype) if "bias" in module else y
+    def project(self, x: mx.array, module: Module, noise: mx.array | None) -> mx.array:
+        y, lora = linear(x, module), self.network.lora
+        if "bias" in module:
+            y = y + module["bias"].astype(self.dtype)
+        if lora and "lora_A" in module:
+            scale = lora.scale
+            if noise is not None:
+                x, scale = x * survives(noise, module["noise"], lora.dropout), scale / (1 - lora.dropout)
+            y = y + (scale * (x @ module["lora_A"].astype(self.dtype).T)) @ module["lora_B"].astype(self.dtype).T
+        return y

@@ -10,14 +10,17 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from homespun.backends.engine import METAL_CACHE, Tactics
+from homespun.backends.engine import METAL_CACHE, Tactics, frozen_type
 from homespun.backends.mlx import loss
-from homespun.backends.mlx.decoder import Decoder, KeyValueCache, Module
-from homespun.data.batches import UNTRAINED, Batch
+from homespun.backends.mlx.decoder import Decoder, KeyValueCache
+from homespun.backends.mlx.packed import Module, linear, unpack
+from homespun.data.batches import Batch
 from homespun.machine import process
 from homespun.machine.devices import Device
-from homespun.model.network import EMBEDDING, Network
-from homespun.optim.rules import Ops, Optimizer, Rates
+from homespun.model.network import EMBEDDING, Network, Spec
+from homespun.model.packing import PARTS
+from homespun.optim.rules import Optimizer, Rates
+from homespun.optim.storage import Ops
 from homespun.tensors import BFLOAT16, Array
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,7 @@ UPDATE_GROUP = 2**22  # weights updated at once: old and new copies of these exi
 class MlxEngine:
     loss: mx.array
     grads: Module
+    packs = False
 
     def __init__(self, device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None) -> None:
         mx.set_default_device(mx.cpu if device.kind == "cpu" else mx.gpu)
@@ -37,7 +41,7 @@ class MlxEngine:
         self.decoder = Decoder(network, self.dtype)
         self.head = f"{network.head}.weight"
         # Newton-Schulz tolerates bfloat16's rounding, but would underflow float16's range.
-        self.ops = Ops(mx, mx.array.astype, mx.matmul, self.dtype if self.dtype == mx.bfloat16 else mx.float32)
+        self.ops = Ops(mx, mx.array.astype, mx.matmul, mx.max, self.dtype if self.dtype == mx.bfloat16 else mx.float32)
         self.trained = network.trained if optimizer else {}
         self.weights: Module = {}
         self.state = {
@@ -53,12 +57,16 @@ class MlxEngine:
         for key, values in tensors:
             name, _, slot = key.partition(":")
             array = mx.array(values)
+            del values  # before the next one is read
             if slot:
                 self.state[name][slot] = array
-            else:
-                array = self.weights[name] = array.astype(
-                    mx.float32 if name in self.trained or array.ndim < 2 else self.dtype
-                )
+                continue
+            kind = (
+                self._storage(name)
+                if name in self.trained
+                else frozen_type(self.network.tensors[name], self.tactics.precision)
+            )
+            array = self.weights[name] = array.astype(getattr(mx, kind)) if kind else array
             mx.eval(array)
 
     def dump(self, name: str) -> Array:
@@ -67,19 +75,20 @@ class MlxEngine:
 
     def accumulate(self, batch: Batch, scale: float) -> None:
         mx.eval(self.loss)  # lets one pass be queued behind another, but no more: each holds its activations
-        picks = np.flatnonzero(batch.targets != UNTRAINED)
-        arrays = (
-            self._rows(batch),
-            mx.array(picks),
-            mx.array(batch.targets[picks]),
-            mx.full(len(picks), scale, mx.float32),
-        )
+        picks, targets, count = batch.scored()
+        scales = np.where(np.arange(len(picks)) < count, scale, 0).astype(np.float32)
+        arrays = [self._rows(batch, batch.inputs), mx.array(picks), mx.array(targets), mx.array(scales)]
+        if self.network.lora and self.network.lora.dropout:
+            arrays.append(self._rows(batch, batch.noise()))
         run = self._compiled(self._pass, self.tactics.recompute, self.tactics.loss_chunk)
         self.loss, self.grads = run(self.weights, self.grads, self.loss, *arrays)
         mx.async_eval(self.loss, self.grads)
 
     def gradients(self) -> tuple[float, float]:
-        squares = sum(mx.inner(grad.reshape(-1), grad.reshape(-1)) for grad in self.grads.values())
+        squares = mx.zeros(())
+        for grad in self.grads.values():
+            flat = mx.depends(grad, [squares]).reshape(-1).astype(mx.float32)  # chained, so one is cast at a time
+            squares = squares + (flat[None] @ flat[:, None])[0, 0]
         total, norm = mx.stack([self.loss, mx.sqrt(squares)]).tolist()
         return total, norm
 
@@ -101,18 +110,17 @@ class MlxEngine:
         self._forget()
 
     def score(self, batch: Batch) -> tuple[Array, Array]:
-        picks = np.flatnonzero(batch.targets != UNTRAINED)
-        hidden = self.decoder.hidden(self.weights, self.weights[TABLE][self._rows(batch)].astype(mx.float32))
-        head, targets = self.weights[self.head].astype(self.dtype), mx.array(batch.targets[picks])
-        losses, hits = to_numpy(
-            loss.chunked_scores(hidden.flatten(0, 1)[mx.array(picks)], head, targets, self.tactics.loss_chunk)
-        )
+        picks, targets, count = batch.scored()
+        embedded = self._embed(self.weights, self._rows(batch, batch.inputs))
+        hidden = self.decoder.hidden(self.weights, embedded).flatten(0, 1)[mx.array(picks)]
+        scores = loss.chunked_scores(hidden, self._head(self.weights), mx.array(targets), self.tactics.loss_chunk)
+        losses, hits = to_numpy(scores)[:, :count]
         return losses, hits.astype(bool)
 
     def logits(self, tokens: list[int], start: int) -> Array:
-        x = self.weights[TABLE][mx.array([tokens])].astype(mx.float32)
-        hidden = self.decoder.hidden(self.weights, x, caches=self.caches, start=start)[0, -1]
-        return to_numpy((hidden @ self.weights[self.head].astype(self.dtype).T).astype(mx.float32))
+        embedded = self._embed(self.weights, mx.array([tokens]))
+        hidden = self.decoder.hidden(self.weights, embedded, caches=self.caches, start=start)[0, -1:]
+        return to_numpy(linear(hidden, _module(self.weights, self.network.head))[0].astype(mx.float32))
 
     def limit(self, budget: int | None, need: int) -> None:
         mx.clear_cache()
@@ -132,21 +140,24 @@ class MlxEngine:
         self, recompute: int, chunk: int, weights: Module, grads: Module, total: mx.array, *batch: mx.array
     ) -> tuple[mx.array, Module]:
         """One pass, as a pure function from the loss and gradients so far to the new ones."""
-        inputs, picks, targets, scales = batch
+        inputs, picks, targets, scales, *noise = batch
         ends = (TABLE, self.head)
 
         def surrogate(body: Module, embedded: mx.array) -> tuple[mx.array, mx.array, mx.array | None]:
             """The chunked loss yields its own gradient; this product passes that gradient on to the layers."""
-            hidden = self.decoder.hidden(weights | body, embedded, recompute).flatten(0, 1)[picks]
-            head = weights[self.head].astype(self.dtype)
+            hidden = self.decoder.hidden(weights | body, embedded, noise[0] if noise else None, recompute).flatten(
+                0, 1
+            )[picks]
+            head = self._head(weights)
             summed, grad, head_grad = loss.chunked_loss(
                 mx.stop_gradient(hidden), head, grads.get(self.head), targets, scales, chunk
             )
             return (hidden * mx.stop_gradient(grad)).sum(), summed, head_grad
 
         body = {name: weights[name] for name in grads if name not in ends}
-        embedded = weights[TABLE][inputs].astype(mx.float32)
-        (_, summed, head_grad), (body_grads, embedded_grad) = mx.value_and_grad(surrogate, (0, 1))(body, embedded)
+        differentiate = mx.value_and_grad(surrogate, (0, 1) if TABLE in grads else 0)
+        (_, summed, head_grad), found = differentiate(body, self._embed(weights, inputs))
+        body_grads, embedded_grad = found if TABLE in grads else (found, None)
         grads = grads | {name: grads[name] + grad for name, grad in body_grads.items()}
         if head_grad is not None:
             grads[self.head] = head_grad
@@ -155,17 +166,30 @@ class MlxEngine:
         return total + summed, grads
 
     def _update(
-        self, spec: Any, weight: mx.array, grad: mx.array, state: Module, *rates: mx.array
+        self, spec: Spec, weight: mx.array, grad: mx.array, state: Module, *rates: mx.array
     ) -> tuple[mx.array, Module]:
         assert self.optimizer
         return self.optimizer.update(self.ops, spec, weight, grad, state, Rates(*rates))
 
     def _forget(self) -> None:
         self.loss = mx.zeros(())
-        self.grads = {name: mx.zeros(spec.dims) for name, spec in self.trained.items()}
+        self.grads = {
+            name: mx.zeros(spec.dims, getattr(mx, self._storage(name))) for name, spec in self.trained.items()
+        }
 
-    def _rows(self, batch: Batch) -> mx.array:
-        return mx.array(batch.inputs.reshape(len(batch.lengths), -1))
+    def _storage(self, name: str) -> str:
+        assert self.optimizer
+        return self.optimizer.storage(self.trained[name])
+
+    def _embed(self, weights: Module, inputs: mx.array) -> mx.array:
+        rows = {part: array[inputs] for part, array in _module(weights, EMBEDDING).items()}
+        return unpack(rows, self.network.shape.width, mx.float32)
+
+    def _head(self, weights: Module) -> mx.array:
+        return unpack(_module(weights, self.network.head), self.network.shape.width, self.dtype)
+
+    def _rows(self, batch: Batch, values: Array) -> mx.array:
+        return mx.array(values.reshape(len(batch.lengths), batch.lengths[0]))
 
     def _compiled(self, function: Callable[..., Any], *constants: Any) -> Callable[..., Any]:
         if self.tactics.compile and mx.default_device() == mx.cpu and not shutil.which("g++"):
@@ -177,6 +201,10 @@ class MlxEngine:
         if (function, constants) not in self.functions:
             self.functions[function, constants] = mx.compile(bound)
         return self.functions[function, constants]
+
+
+def _module(weights: Module, name: str) -> Module:
+    return {part: weights[f"{name}.{part}"] for part in PARTS if f"{name}.{part}" in weights}
 
 
 def to_numpy(array: mx.array) -> Array:

@@ -7,13 +7,21 @@ from torch import Tensor
 from homespun.backends.torch import kernels
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], window: int | None) -> Tensor:
-    """Attention within each of the sequences that lie end to end."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], window: int | None, starts: Tensor | None = None
+) -> Tensor:
+    """Attention within each of the sequences that lie end to end. `starts` has their bounds, on a CUDA device."""
     if kernels.serves(q):
         return kernels.Attention.apply(q, k, v, lengths, window)
     if len(set(lengths)) == 1:
         q, k, v = (x.unflatten(0, (len(lengths), -1)) for x in (q, k, v))
         return _rows(q, k, v, window).flatten(0, 1)
+    if starts is not None and has_flash(q):
+        from torch.nn.attention.varlen import varlen_attn
+
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        reach = (window - 1 if window else -1, 0)
+        return varlen_attn(q, k, v, starts, starts, max(lengths), max(lengths), window_size=reach)  # type: ignore[return-value]
     # One call for each sequence does no work between sequences, as a mask over all of them would.
     sequences = zip(*(x[None].split(lengths, 1) for x in (q, k, v)), strict=True)
     return torch.cat([_rows(q, k, v, window) for q, k, v in sequences], 1)[0]

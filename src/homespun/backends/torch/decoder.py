@@ -6,26 +6,59 @@ serves every layer and every batch.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from homespun.backends.torch.layers import Module, project, rms_norm, rotate, swiglu
-from homespun.model.shape import Shape
+from homespun.backends.torch.layers import Module, rms_norm, rotate, swiglu
+from homespun.backends.torch.matmul import linear
+from homespun.backends.torch.packed import PackedLinear
+from homespun.model.adapters import survives
 
 Layer = dict[str, Module]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def before_attention(x: Tensor, layer: Layer, cos: Tensor, sin: Tensor, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
-    h = rms_norm(x, layer["input_layernorm"], shape.norm_eps, cos.dtype)
-    q, k, v = (project(h, layer[name]).unflatten(1, (-1, shape.head_dim)) for name in ("q_proj", "k_proj", "v_proj"))
-    if shape.qk_norm:
-        q = rms_norm(q, layer["q_norm"], shape.norm_eps, q.dtype)
-        k = rms_norm(k, layer["k_norm"], shape.norm_eps, k.dtype)
+class Shared(NamedTuple):
+    """What every layer of a pass uses."""
+
+    cos: Tensor
+    sin: Tensor
+    eps: float
+    lora_scale: float
+    dropout: float
+    noise: Tensor | None  # for each token, when adapters' inputs are dropped
+
+
+def before_attention(x: Tensor, layer: Layer, shared: Shared) -> tuple[Tensor, Tensor, Tensor]:
+    cos, sin, eps = shared.cos, shared.sin, shared.eps
+    h = rms_norm(x, layer["input_layernorm"], eps, cos.dtype)
+    q, k, v = (
+        project(h, layer[name], shared).unflatten(1, (-1, cos.shape[-1])) for name in ("q_proj", "k_proj", "v_proj")
+    )
+    if "q_norm" in layer:
+        q, k = rms_norm(q, layer["q_norm"], eps, q.dtype), rms_norm(k, layer["k_norm"], eps, k.dtype)
     return rotate(q, cos, sin), rotate(k, cos, sin), v
 
 
-def after_attention(x: Tensor, attended: Tensor, layer: Layer, shape: Shape) -> Tensor:
-    x = x + project(attended, layer["o_proj"])
-    h = rms_norm(x, layer["post_attention_layernorm"], shape.norm_eps, attended.dtype)
-    return x + project(swiglu(project(h, layer["gate_proj"]), project(h, layer["up_proj"])), layer["down_proj"])
+def after_attention(x: Tensor, attended: Tensor, layer: Layer, shared: Shared) -> Tensor:
+    x = x + project(attended, layer["o_proj"], shared)
+    h = rms_norm(x, layer["post_attention_layernorm"], shared.eps, attended.dtype)
+    gated = swiglu(project(h, layer["gate_proj"], shared), project(h, layer["up_proj"], shared))
+    return x + project(gated, layer["down_proj"], shared)
+
+
+def project(x: Tensor, module: Module, shared: Shared) -> Tensor:
+    if "scales" in module:
+        y = PackedLinear.apply(x, module["weight"], module["scales"], module["biases"])
+    else:
+        y = linear(x, module["weight"].to(x.dtype))
+    if "bias" in module:
+        y = y + module["bias"].to(x.dtype)
+    if "lora_A" in module:
+        scale = shared.lora_scale
+        if shared.noise is not None:
+            x, scale = x * survives(shared.noise, module["noise"], shared.dropout), scale / (1 - shared.dropout)
+        y = torch.addmm(y, x @ module["lora_A"].to(x.dtype).T, module["lora_B"].to(x.dtype).T, alpha=scale)
+    return y

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from homespun.backends.engine import Tactics
+from homespun.backends.engine import Tactics, frozen_type
 from homespun.backends.torch import decoder, kernels, loss
 from homespun.backends.torch.attention import KeyValueCache, attend
 from homespun.backends.torch.layers import rms_norm
 from homespun.backends.torch.matmul import matmul
+from homespun.backends.torch.packed import unpack
 from homespun.backends.torch.recompute import backward, recomputed
 from homespun.backends.torch.update import Updater
-from homespun.data.batches import UNTRAINED, Batch
+from homespun.data.batches import Batch
 from homespun.machine import process
 from homespun.machine.devices import Device
 from homespun.model.network import EMBEDDING, Network, by_module
@@ -37,6 +38,7 @@ class TorchEngine:
         if device.kind == "cpu":
             torch.set_num_threads(device.threads)
             process.reuse_heap()
+        self.packs = device.packs
         self.weights: dict[str, Tensor] = {}
         self.updater = Updater(optimizer, network.trained, self.device, self.dtype) if optimizer else None
         self.loss = torch.zeros((), device=self.device)
@@ -47,16 +49,22 @@ class TorchEngine:
 
     def load(self, tensors: Iterable[tuple[str, Array]]) -> None:
         for key, array in tensors:
-            name, _, slot = key.partition(":")
-            tensor = from_numpy(array)
-            if self.updater and slot:
-                self.updater.state[name][slot].copy_(tensor)
-            elif self.updater and name in self.updater.grads:
-                self.weights[name] = tensor.to(self.device, torch.float32, copy=True).requires_grad_()
-                self.weights[name].grad = self.updater.grads[name]
-            else:
-                self.weights[name] = tensor.to(self.device, self.dtype if tensor.ndim > 1 else torch.float32)
+            self._take(key, array)
+            del array  # before the next one is read
         self.outer, self.layers = by_module(self.weights, self.shape.layers)
+
+    def _take(self, key: str, array: Array) -> None:
+        name, _, slot = key.partition(":")
+        spec, tensor = self.network.tensors[name], from_numpy(array)
+        if self.updater and slot:
+            self.updater.state[name][slot].copy_(tensor)
+        elif self.updater and spec.trained:
+            grad = self.updater.grads[name]
+            self.weights[name] = tensor.to(self.device, grad.dtype, copy=True).requires_grad_()
+            self.weights[name].grad = grad
+        else:
+            kind = frozen_type(spec, self.tactics.precision)
+            self.weights[name] = tensor.to(self.device, getattr(torch, kind) if kind else None, copy=True)
 
     def dump(self, name: str) -> Array:
         name, _, slot = name.partition(":")
@@ -65,16 +73,15 @@ class TorchEngine:
     def accumulate(self, batch: Batch, scale: float) -> None:
         table, head = self.outer[EMBEDDING]["weight"], self.outer[self.network.head]["weight"]
         inputs = self._put(batch.inputs)
-        picks = np.flatnonzero(batch.targets != UNTRAINED)
-        targets = self._put(batch.targets[picks].astype(np.int64))
-        scales = torch.full(targets.shape, scale, device=self.device)
+        picks, targets, count = batch.scored()
+        scales = self._put(np.where(np.arange(len(picks)) < count, scale, 0).astype(np.float32))
         # Looked up outside autograd, which would build a gradient the size of the whole table for every pass.
-        embedded = table.detach()[inputs].float().requires_grad_(table.requires_grad)
+        embedded = self._matrix(EMBEDDING, torch.float32, inputs).requires_grad_(table.requires_grad)
         hidden = self._hidden(embedded, batch, picks)
         with torch.no_grad():
             softmax = kernels.cross_entropy if kernels.serves(hidden) else self._compiled(loss.softmax_loss)
-            chunk = self.tactics.loss_chunk
-            total, grad = loss.chunked_loss(hidden, head.to(self.dtype), head.grad, targets, scales, chunk, softmax)
+            arguments = (head.grad, self._put(targets), scales, self.tactics.loss_chunk, softmax)
+            total, grad = loss.chunked_loss(hidden, self._matrix(self.network.head, self.dtype), *arguments)
         backward(hidden, grad)
         if table.grad is not None and embedded.grad is not None:
             table.grad.index_add_(0, inputs, embedded.grad)
@@ -89,25 +96,26 @@ class TorchEngine:
         assert self.updater
         if rates is not None:
             self.updater.apply(self.weights, rates, self._compiled)
-        self.updater.flat.zero_()
+        self.updater.forget()
         self.loss.zero_()
 
     @torch.no_grad()
     def score(self, batch: Batch) -> tuple[Array, Array]:
-        picks = np.flatnonzero(batch.targets != UNTRAINED)
-        hidden = self._hidden(self.outer[EMBEDDING]["weight"][self._put(batch.inputs)].float(), batch, picks)
-        head = self.outer[self.network.head]["weight"].to(self.dtype)
-        targets = self._put(batch.targets[picks].astype(np.int64))
-        losses, hits = to_numpy(loss.chunked_scores(hidden, head, targets, self.tactics.loss_chunk))
+        picks, targets, count = batch.scored()
+        hidden = self._hidden(self._matrix(EMBEDDING, torch.float32, self._put(batch.inputs)), batch, picks)
+        head = self._matrix(self.network.head, self.dtype)
+        losses, hits = to_numpy(loss.chunked_scores(hidden, head, self._put(targets), self.tactics.loss_chunk))[
+            :, :count
+        ]
         return losses, hits.astype(bool)
 
     @torch.inference_mode()
     def logits(self, tokens: list[int], start: int) -> Array:
-        x = self.outer[EMBEDDING]["weight"][self._put(np.array(tokens))].float()
+        x = self._matrix(EMBEDDING, torch.float32, self._put(np.array(tokens)))
         attentions = [partial(cache.attend, start=start, window=self.shape.window) for cache in self.caches]
-        x = self._layers(x, np.arange(start, start + len(tokens)), attentions)
+        x = self._layers(x, np.arange(start, start + len(tokens)), attentions, None)
         hidden = rms_norm(x[-1:], self.outer["model.norm"], self.shape.norm_eps, self.dtype)
-        return to_numpy(matmul(hidden, self.outer[self.network.head]["weight"].to(self.dtype).T)[0].float())
+        return to_numpy(matmul(hidden, self._matrix(self.network.head, self.dtype).T)[0].float())
 
     def limit(self, budget: int | None, need: int) -> None:
         if self.device.type == "cuda":
@@ -123,30 +131,43 @@ class TorchEngine:
     def memory(self) -> int:
         return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else process.footprint()
 
+    def _matrix(self, module: str, dtype: torch.dtype, rows: Tensor | slice = slice(None)) -> Tensor:
+        """The embedding or the head, or some rows of it, outside autograd."""
+        parts = {part: tensor.detach()[rows] for part, tensor in self.outer[module].items()}
+        if "scales" in parts:
+            return unpack(parts["weight"], parts["scales"], parts["biases"], self.shape.width, dtype)
+        return parts["weight"].to(dtype)
+
     def _hidden(self, x: Tensor, batch: Batch, picks: Array) -> Tensor:
         """What the head reads at the picked positions."""
-        attention = partial(attend, lengths=batch.lengths, window=self.shape.window)
-        x = self._layers(x, batch.positions(), [attention] * self.shape.layers)
-        x = x if len(picks) == len(x) else x.index_select(0, self._put(picks))
-        return rms_norm(x, self.outer["model.norm"], self.shape.norm_eps, self.dtype)
+        lora = self.network.lora
+        starts = self._put(np.cumsum((0, *batch.lengths), dtype=np.int32)) if x.is_cuda else None
+        attention = partial(attend, lengths=batch.lengths, window=self.shape.window, starts=starts)
+        noise = self._put(batch.noise()) if lora and lora.dropout and torch.is_grad_enabled() else None
+        x = self._layers(x, batch.positions(), [attention] * self.shape.layers, noise)
+        return rms_norm(x.index_select(0, self._put(picks)), self.outer["model.norm"], self.shape.norm_eps, self.dtype)
 
-    def _layers(self, x: Tensor, positions: Array, attentions: Sequence[decoder.Attention]) -> Tensor:
+    def _layers(
+        self, x: Tensor, positions: Array, attentions: Sequence[decoder.Attention], noise: Tensor | None
+    ) -> Tensor:
         angles = self._put(positions.astype(np.float32))[:, None, None] * self.frequencies
         cos = (torch.cat([angles.cos()] * 2, -1) * self.rope_gain).to(self.dtype)
         sin = (torch.cat([-angles.sin(), angles.sin()], -1) * self.rope_gain).to(self.dtype)
+        lora = self.network.lora
+        shared = decoder.Shared(
+            cos, sin, self.shape.norm_eps, lora.scale if lora else 0.0, lora.dropout if lora else 0.0, noise
+        )
         before, after = decoder.before_attention, decoder.after_attention
         if training := torch.is_grad_enabled():  # scoring is too small a share of a run to repay compiling
             before, after = self._compiled(before), self._compiled(after)
 
         def block(x: Tensor, index: int) -> Tensor:
-            attended = attentions[index](*before(x, self.layers[index], cos, sin, self.shape))
-            return after(x, attended.flatten(1), self.layers[index], self.shape)
+            attended = attentions[index](*before(x, self.layers[index], shared))
+            return after(x, attended.flatten(1), self.layers[index], shared)
 
         for index in range(self.shape.layers):
-            if training and index < self.tactics.recompute:
-                x = recomputed(partial(block, index=index), x)
-            else:
-                x = block(x, index)
+            again = training and 0 <= index - self.network.first_trained < self.tactics.recompute
+            x = recomputed(partial(block, index=index), x) if again else block(x, index)
         return x
 
     def _compiled(self, function: F) -> F:
@@ -179,6 +200,8 @@ def _can_compile(device: torch.device) -> bool:
 
 
 def from_numpy(array: Array) -> Tensor:
+    if array.dtype == np.uint32:  # packed codes, which PyTorch can shift only as bytes
+        return torch.from_numpy(array.view(np.uint8))
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

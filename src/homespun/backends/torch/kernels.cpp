@@ -1,4 +1,4 @@
-// Causal attention and cross entropy for CPUs, where they are otherwise half of a small model's step.
+// Causal attention, cross entropy and unpacking for CPUs, where they are otherwise half of a small model's step.
 // Written with the compiler's vector types, so -march=native makes it AVX-512, AVX2 or NEON.
 // All sums are float32, and no sum is shared between threads: results do not depend on the thread count.
 
@@ -251,4 +251,27 @@ static void all_rows(T* logits, const int64_t* targets, float* losses, int rows,
 extern "C" void cross_entropy(void* logits, const int64_t* targets, float* losses, int rows, int size, int bfloat, int threads) {
     bfloat ? all_rows(static_cast<BFloat*>(logits), targets, losses, rows, size, threads)
            : all_rows(static_cast<float*>(logits), targets, losses, rows, size, threads);
+}
+
+template <typename T>
+static void all_groups(const uint8_t* __restrict codes, const float* scales, const float* biases, T* __restrict out,
+                       int64_t groups, int size, int bits, int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (int64_t g = 0; g < groups; g++) {
+        const uint8_t* from = codes + g * size * bits / 8;
+        T* to = out + g * size;
+        float scale = scales[g], bias = biases[g];
+        if (bits == 8)
+            for (int i = 0; i < size; i++) write(to[i], from[i] * scale + bias);
+        else
+            for (int i = 0; i < size / 2; i++)
+                write(to[2 * i], (from[i] & 15) * scale + bias), write(to[2 * i + 1], (from[i] >> 4) * scale + bias);
+    }
+}
+
+// A matrix from its 4 or 8-bit codes.
+extern "C" void unpack(const uint8_t* codes, const float* scales, const float* biases, void* out, int groups, int size,
+                       int bits, int bfloat, int threads) {
+    bfloat ? all_groups(codes, scales, biases, static_cast<BFloat*>(out), groups, size, bits, threads)
+           : all_groups(codes, scales, biases, static_cast<float*>(out), groups, size, bits, threads);
 }

@@ -47,8 +47,8 @@ def library() -> Any:
         return None
 
 
-def serves(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and library() is not None
+def serves(x: Tensor, dtype: torch.dtype | None = None) -> bool:
+    return x.is_cpu and (dtype or x.dtype) in (torch.float32, torch.bfloat16) and library() is not None
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,6 +57,14 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     pointers = (ctypes.c_void_p(x.data_ptr()) for x in (logits, targets, losses))
     library().cross_entropy(*pointers, *logits.shape, logits.dtype == torch.bfloat16, torch.get_num_threads())
     return losses, logits
+
+
+def unpack(codes: Tensor, scales: Tensor, biases: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    matrix = torch.empty(len(codes), columns, dtype=dtype)
+    pointers = (ctypes.c_void_p(x.data_ptr()) for x in (codes, scales, biases, matrix))
+    layout = (scales.numel(), columns // scales.shape[1], codes.shape[1] * 8 // columns)
+    library().unpack(*pointers, *layout, dtype == torch.bfloat16, torch.get_num_threads())
+    return matrix
 
 
 class Attention(torch.autograd.Function):

@@ -7,14 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from homespun.backends.torch.matmul import linear
-
 Module = dict[str, Tensor]
-
-
-def project(x: Tensor, module: Module) -> Tensor:
-    y = linear(x, module["weight"].to(x.dtype))
-    return y + module["bias"].to(x.dtype) if "bias" in module else y
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

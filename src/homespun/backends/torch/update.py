@@ -8,7 +8,8 @@ from torch import Tensor
 
 from homespun.backends.torch.matmul import matmul
 from homespun.model.network import Spec
-from homespun.optim.rules import EPS, Ops, Optimizer, Rates
+from homespun.optim.rules import EPS, Optimizer, Rates
+from homespun.optim.storage import Ops
 
 
 class Updater:
@@ -17,38 +18,54 @@ class Updater:
     def __init__(self, optimizer: Optimizer, specs: dict[str, Spec], device: torch.device, dtype: torch.dtype) -> None:
         self.optimizer, self.specs, self.device = optimizer, specs, device
         # Newton-Schulz tolerates bfloat16's rounding, but would underflow float16's range.
-        self.ops = Ops(torch, Tensor.to, matmul, dtype if dtype == torch.bfloat16 else torch.float32)
-        # One buffer for all gradients: zeroing it and taking its norm are then one kernel each.
-        self.flat = torch.zeros(sum(spec.size for spec in specs.values()), device=device)
-        pieces = self.flat.split([spec.size for spec in specs.values()])
-        self.grads = {name: piece.view(specs[name].dims) for name, piece in zip(specs, pieces, strict=True)}
+        self.ops = Ops(torch, Tensor.to, matmul, torch.amax, dtype if dtype == torch.bfloat16 else torch.float32)
+        # One buffer for all gradients of a type: zeroing it and taking its norm are then a few kernels.
+        self.buffers: list[Tensor] = []
+        self.grads: dict[str, Tensor] = {}
+        for kind in sorted({optimizer.storage(spec) for spec in specs.values()}):
+            sizes = {name: spec.size for name, spec in specs.items() if optimizer.storage(spec) == kind}
+            self.buffers.append(self._zeros((sum(sizes.values()),), kind))
+            pieces = zip(sizes, self.buffers[-1].split(list(sizes.values())), strict=True)
+            self.grads |= {name: piece.view(specs[name].dims) for name, piece in pieces}
         self.state = {
-            name: {
-                slot: torch.zeros(dims, dtype=getattr(torch, kind), device=device)
-                for slot, (dims, kind) in optimizer.state(spec).items()
-            }
+            name: {slot: self._zeros(*layout) for slot, layout in optimizer.state(spec).items()}
             for name, spec in specs.items()
         }
 
     def norm(self) -> Tensor:
         # In pieces, because the CPU kernel's single running sum loses digits over millions of values.
-        return torch.stack(torch._foreach_norm(self.flat.split(2**16 if self.flat.is_cpu else 2**30))).norm()
+        pieces = [piece for buffer in self.buffers for piece in buffer.split(2**16 if buffer.is_cpu else 2**26)]
+        return torch.stack([torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in pieces]).norm()
+
+    def forget(self) -> None:
+        torch._foreach_zero_(self.buffers)
 
     @torch.no_grad()
     def apply(self, weights: dict[str, Tensor], rates: Rates, compiled: Callable[[Any], Any]) -> None:
         as_arrays = Rates(*(torch.full((), float(rate), device=self.device) for rate in rates))
-        # On a CPU the rules that are left are all matmul, and compiling them would gain nothing.
-        update = self.optimizer.update if self.flat.is_cpu else compiled(self.optimizer.update)
+        # On a CPU the update is a small share of a step, and compiling it would take longer than it saves.
+        update = self.optimizer.update if self.device.type == "cpu" else compiled(self.optimizer.update)
         fused: dict[float, list[str]] = {}
         for name, spec in self.specs.items():
-            if self.optimizer.rule(spec) == "adamw":
+            state = self.state[name]
+            if state.keys() == {"mean", "square"}:
                 fused.setdefault(self.optimizer.decay(spec), []).append(name)
                 continue
-            state = self.state[name]
-            weight, new_state = update(self.ops, spec, weights[name].detach(), self.grads[name], state, as_arrays)
-            torch._foreach_copy_([weights[name], *state.values()], [weight, *(new_state[slot] for slot in state)])
+            # A rule that treats rows apart takes a few at a time, so that its float32 temporaries stay small.
+            slab = (2**18 if self.device.type == "cpu" else 2**24) // spec.dims[-1] + 1
+            rows = slab if self.optimizer.rule(spec) == "adamw" else spec.dims[0]
+            tensors = (weights[name].detach(), self.grads[name], *state.values())
+            for weight, grad, *slots in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+                new_weight, new_state = update(
+                    self.ops, spec, weight, grad, dict(zip(state, slots, strict=True)), as_arrays
+                )
+                for old, new in zip((weight, *slots), (new_weight, *(new_state[slot] for slot in state)), strict=True):
+                    old.copy_(new)
         for decay, names in fused.items():
             self._fused_adamw([weights[name] for name in names], names, decay, rates, as_arrays.count)
+
+    def _zeros(self, dims: tuple[int, ...], kind: str) -> Tensor:
+        return torch.zeros(dims, dtype=getattr(torch, kind), device=self.device)
 
     def _fused_adamw(self, weights: list[Tensor], names: list[str], decay: float, rates: Rates, count: Tensor) -> None:
         """PyTorch's kernel stands in for the rule: it updates in place, with no temporaries."""

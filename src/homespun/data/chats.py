@@ -1,0 +1,140 @@
+"""Chats, tokenized once into a store on disk."""
+
+import logging
+import os
+from array import array
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from homespun.data.batches import UNTRAINED, Example
+from homespun.data.cache import cached
+from homespun.data.formats import read_chat
+from homespun.data.order import shuffled
+from homespun.data.rows import UNDECODED, Reading, Tally, read_rows
+from homespun.data.sources import content_key
+from homespun.data.template import ChatTemplate, Unfit, is_answer
+from homespun.data.vocabulary import Vocabulary
+from homespun.errors import InputError
+from homespun.files import read_json, write_json
+from homespun.tensors import Array
+
+log = logging.getLogger(__name__)
+
+INDEX = np.dtype([("start", "<i8"), ("length", "<i8"), ("trained", "<i8"), ("bytes", "<i8")])
+
+
+@dataclass(frozen=True)
+class Chats:
+    """The store holds a trained token as its id, and any other as the id's bitwise complement."""
+
+    path: Path
+    index: Array
+    tally: Tally
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @cached_property
+    def lengths(self) -> Array:
+        """Of each example's inputs. Its last token is only ever a target."""
+        return self.index["length"] - 1
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def trained(self) -> int:
+        return int(self.index["trained"].sum())
+
+    @property
+    def bytes(self) -> int:
+        return int(self.index["bytes"].sum())
+
+    def step(self, step: int, batch_size: int, seed: int) -> list[Example]:
+        """The examples of a step, counted from 1. An epoch's last step takes what is left, so each is seen once."""
+        epoch, place = divmod(step - 1, self.steps_for(1, batch_size))
+        places = range(place * batch_size, min((place + 1) * batch_size, len(self)))
+        return self.examples([shuffled(place, len(self), seed, epoch) for place in places])
+
+    def steps_for(self, epochs: float, batch_size: int) -> int:
+        return max(1, int(np.ceil(epochs * -(-len(self) // batch_size))))
+
+    def in_order(self, count: int) -> Iterator[list[Example]]:
+        return (self.examples(range(start, min(start + count, len(self)))) for start in range(0, len(self), count))
+
+    def split(self, count: int, vocabulary: Vocabulary) -> tuple["Chats", "Chats"]:
+        """The rest, and evenly spaced examples that hold about `count` tokens."""
+        examples = max(1, round(count / self.tokens * len(self)))
+        taken = np.arange(1, examples + 1) * len(self) // examples - 1
+        return replace(self, index=np.delete(self.index, taken)), replace(self, index=self.index[taken])
+
+    def examples(self, places: Sequence[int]) -> list[Example]:
+        found = []
+        for entry in self.index[list(places)]:
+            stored = np.fromfile(self.path, "<i4", entry["length"], offset=4 * entry["start"])
+            found.append(Example(np.maximum(stored, ~stored)[:-1], np.maximum(stored, UNTRAINED)[1:]))
+        return found
+
+
+def open_chats(
+    files: Sequence[Path], vocabulary: Vocabulary, seq_len: int, reading: Reading, train_on: str, stops: Collection[int]
+) -> Chats:
+    def build(folder: Path) -> None:
+        log.info("Tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
+        tally, index = Tally(reading.skip_bad_rows), array("q")
+        with (folder / "tokens.bin").open("wb") as file:
+            for ids, trained in _encoded(files, ChatTemplate(vocabulary), seq_len, reading, train_on, stops, tally):
+                index.extend(
+                    (file.tell() // 4, len(ids), trained.sum(), len(vocabulary.decode(ids[trained].tolist()).encode()))
+                )
+                file.write(np.where(trained, ids, ~ids).astype("<i4").tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+        (folder / "index.bin").write_bytes(np.array(index, "<i8").tobytes())
+        write_json(folder / "facts.json", asdict(tally))
+
+    # The paths are part of the key because the notes on dropped rows name them.
+    inputs = (content_key(files), list(map(str, files)), reading)
+    folder = cached("chats", (inputs, vocabulary.key, vocabulary.chat_key, seq_len, train_on, sorted(stops)), build)
+    return Chats(
+        folder / "tokens.bin", np.fromfile(folder / "index.bin", INDEX), Tally(**read_json(folder / "facts.json"))
+    )
+
+
+def _encoded(
+    files: Sequence[Path],
+    template: ChatTemplate,
+    seq_len: int,
+    reading: Reading,
+    train_on: str,
+    stops: Collection[int],
+    tally: Tally,
+) -> Iterator[tuple[Array, Array]]:
+    for path, line, fields in read_rows(files, reading, tally):
+        if fields is None:
+            raise InputError(f"{path} is plain text, and the data before it is chats. Train on one kind at a time.")
+        try:
+            chat = read_chat(fields)
+            if any(UNDECODED.search(message["content"]) for message in chat.messages):
+                raise ValueError("the text is not valid UTF-8")
+            if not any(map(is_answer, chat.messages[1:])):
+                raise Unfit("no answer")
+            ids, trained = template.encode(chat, train_on, stops)
+        except (ValueError, TypeError) as error:
+            tally.reject(path, line, str(error))
+            continue
+        except Unfit as error:
+            tally.drop(path, line, str(error))
+            continue
+        if not trained[:seq_len].any():
+            tally.drop(path, line, f"answer cut off by seq_len {seq_len}")
+            continue
+        if trained[seq_len:].any():
+            tally.shorten(path, line, f"cut to seq_len {seq_len}")
+        end = np.flatnonzero(trained[:seq_len])[-1] + 1  # what follows the last trained token teaches nothing
+        yield ids[:end], trained[:end]

@@ -1,0 +1,117 @@
+"""The shapes in which people keep chats, each turned into a list of messages."""
+
+import json
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+PROMPTS = ("prompt", "question", "instruction", "query", "input")
+ANSWERS = ("completion", "answer", "output", "response")
+CONTEXTS = ("input", "context")
+TURNS = ("messages", "conversations", "conversation")
+COLUMNS = ("text", "messages", "system", "prompt", "context", "completion", "tools")  # what `columns` can name
+ROLES = {
+    **{"system": "system", "developer": "system", "user": "user", "human": "user"},
+    **{"assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant"},
+    **{"tool": "tool", "observation": "tool", "function": "tool", "ipython": "tool", "function_call": "assistant"},
+}
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+def is_chat(fields: dict[str, Any]) -> bool:
+    return bool(_key(fields, TURNS) or (_key(fields, PROMPTS) and _key(fields, ANSWERS)))
+
+
+def read_chat(fields: dict[str, Any]) -> Chat:
+    """Raises ValueError, saying what is wrong with the row."""
+    if turns := _key(fields, TURNS):
+        messages = _turns(fields[turns], turns)
+    elif (prompt := _key(fields, PROMPTS)) and (answer := _key(fields, ANSWERS)):
+        messages = _pair(fields, prompt, answer)
+    else:
+        raise ValueError(f"a chat needs `messages`, or a prompt and an answer, and this row has {list(fields)!s:.120}")
+    if (system := _text(fields.get("system"), "system")) and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": system})
+    return Chat(messages, _list(fields.get("tools") or [], "tools") or None)
+
+
+def _key(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    present = [name for name in names if name in fields]
+    return next((name for name in present if fields[name] is not None), present[0] if present else None)
+
+
+def _pair(fields: dict[str, Any], prompt: str, answer: str) -> list[Message]:
+    if isinstance(fields[prompt], list) and isinstance(fields[answer], list):
+        # Earlier answers inside the prompt are context, not something to learn.
+        return [turn | {"weight": 0} for turn in _turns(fields[prompt], prompt)] + _turns(fields[answer], answer)
+    parts = [_text(fields.get(key), key) for key in dict.fromkeys((prompt, *CONTEXTS))]
+    exchanges = [*_list(fields.get("history") or [], "history"), ["\n\n".join(filter(None, parts)), fields[answer]]]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in exchanges):
+        raise ValueError("`history` should be a list of [prompt, answer] pairs")
+    roles = ("user", "assistant")
+    return [
+        {"role": role, "content": _text(text, answer)}
+        for pair in exchanges
+        for role, text in zip(roles, pair, strict=True)
+    ]
+
+
+def _turns(value: Any, name: str) -> list[Message]:
+    return [_message(turn) for turn in _list(value, name)]
+
+
+def _message(turn: Any) -> Message:
+    if not isinstance(turn, dict):
+        raise ValueError("each message should be an object with `role` and `content`")
+    turn = {key.lower(): value for key, value in turn.items()}
+    speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
+    if speaker not in ROLES:
+        raise ValueError(f"a message's role is {speaker!r:.40}, not system, user, assistant or tool")
+    if not turn.keys() & {"content", "value", "tool_calls"}:
+        raise ValueError("a message has no `content`")
+    content = _text(turn.pop("content", None) or turn.pop("value", None), "content")
+    calls = _list(turn.pop("tool_calls", None) or [], "tool_calls")
+    if speaker == "function_call":  # ShareGPT keeps the call as the message's text
+        calls, content = _list(content if content.lstrip().startswith("[") else f"[{content}]", speaker), ""
+    return (
+        turn | {"role": ROLES[speaker], "content": content} | ({"tool_calls": list(map(_call, calls))} if calls else {})
+    )
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """OpenAI's shape, with the arguments as an object: left as a string, a template would escape them twice."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError("a tool call has no name")
+    arguments = function.get("arguments") or {}
+    function = {
+        "name": function["name"],
+        "arguments": _json(arguments, "arguments") if isinstance(arguments, str) else arguments,
+    }
+    return {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
+
+
+def _text(value: Any, name: str) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
+        return "".join(part["text"] for part in value)
+    if isinstance(value, list | dict):
+        raise ValueError(f"`{name}` should be text")
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, default=str)
+
+
+def _list(value: Any, name: str) -> list[Any]:
+    value = _json(value, name) if isinstance(value, str) else value  # a spreadsheet's cell holds it as text
+    if not isinstance(value, list):
+        raise ValueError(f"`{name}` should be a list")
+    return value
+
+
+def _json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError(f"`{name}` is not valid JSON") from None

@@ -1,0 +1,49 @@
+"""A run's adapters alone, for peft or for mlx-lm."""
+
+from pathlib import Path
+
+from homespun.files import write_json
+from homespun.runs.adapters import CONFIG, MLX_FILE, PEFT_FILE, mlx_name, peft_name
+from homespun.runs.models import Model
+from homespun.tensors import write_tensors
+
+
+def write_peft_adapter(model: Model, folder: Path) -> None:
+    lora = model.network.lora
+    assert lora and model.base
+    names = {peft_name(name): name for name in model.network.trained}
+    write_tensors(folder / PEFT_FILE, list(names), lambda name: model.own[names[name]])
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.base.name,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": list(lora.modules),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    write_json(folder / CONFIG, config)
+    model.vocabulary.save(folder)
+
+
+def write_mlx_adapter(model: Model, folder: Path) -> None:
+    lora = model.network.lora
+    assert lora and model.base
+    names = {mlx_name(name): name for name in model.network.trained}
+    write_tensors(folder / MLX_FILE, list(names), lambda name: model.own[names[name]].T)
+    places = [module.split(".", 3)[2:] for module in lora.modules]
+    # mlx-lm adapts `keys` in each of the last `num_layers` layers. One that the file lacks starts as no change.
+    parameters = {
+        "rank": lora.rank,
+        "scale": lora.scale,
+        "dropout": lora.dropout,
+        "keys": sorted({key for _, key in places}),
+    }
+    layers = model.network.shape.layers - min(int(layer) for layer, _ in places)
+    write_json(
+        folder / CONFIG,
+        {"fine_tune_type": "lora", "model": model.base.name, "num_layers": layers, "lora_parameters": parameters},
+    )
+    model.vocabulary.save(folder)
