@@ -37,6 +37,8 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):  # a slice would get a kernel 1,000 times slower
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
