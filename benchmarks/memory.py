@@ -31,6 +31,7 @@ PRETRAINING = {
         ("2m", "mlx:cpu", 2048, 1, {"recompute": "on"}),
         ("2m", "mlx:cpu", 1024, 1, {}),
         ("30m", "mlx:cpu", 512, 1, {"optimizer": "adamw"}),
+        ("30m", "mlx:cpu", 256, 2, {"optimizer": "adamw", "micro_batch": 1}),
         (SMOL, "cpu", 1024, 1, {"method": "full"}),
         (SMOL, "mlx:cpu", 128, 1, {"method": "full"}),
     ],

@@ -45,7 +45,9 @@ def train(name="run", **settings):
 
 
 def flags(**settings):
-    return [
+    switches = ["--" + key.replace("_", "-") for key, value in settings.items() if value is True]
+    settings = {key: value for key, value in settings.items() if value is not True}
+    return switches + [
         str(part)
         for key, value in settings.items()
         if value is not None

@@ -180,7 +180,7 @@ def test_out_of_memory_redoes_the_step_with_the_same_result(device, monkeypatch,
 @pytest.mark.parametrize("cause", ["footprint", "swapping"])
 def test_with_nothing_left_to_try_it_saves_and_stops(cause, monkeypatch, cli):
     def late():
-        return len(column()) >= 3
+        return Path("runs/run/metrics.jsonl").exists() and len(column()) >= 3
 
     train("roomy")
     with monkeypatch.context() as patch:

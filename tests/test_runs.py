@@ -190,7 +190,7 @@ def test_minutes_end_on_time_with_the_decay_complete(monkeypatch):
     from types import SimpleNamespace
 
     clock = SimpleNamespace(now=0.0)
-    fake = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
+    fake = SimpleNamespace(monotonic=lambda: clock.now)
     accumulate = TorchEngine.accumulate
 
     def one_second(*arguments):
@@ -199,7 +199,7 @@ def test_minutes_end_on_time_with_the_decay_complete(monkeypatch):
 
     monkeypatch.setattr(TorchEngine, "accumulate", one_second)
     monkeypatch.setattr("homespun.training.pace.time", fake)
-    monkeypatch.setattr("homespun.training.loop.time", fake)
+    monkeypatch.setattr("homespun.training.monitor.Monitor.clock", lambda monitor: clock.now)
     settings = {"steps": None, "minutes": 0.5, "lr": 0.01, "warmup": 0.1}
     interrupt(12, **settings)
     clock.now += 3600  # time spent stopped does not count

@@ -6,10 +6,22 @@ from typing import TYPE_CHECKING, Any
 from homespun.errors import HomespunError, InputError
 
 if TYPE_CHECKING:
-    from homespun.api import eval, export, generate, plan, plot, preview, tokenizer, train
+    from homespun.api import doctor, eval, export, generate, plan, plot, preview, tokenizer, train
 
 __version__ = "0.1.0"
-__all__ = ["HomespunError", "InputError", "eval", "export", "generate", "plan", "plot", "preview", "tokenizer", "train"]
+__all__ = [
+    "HomespunError",
+    "InputError",
+    "doctor",
+    "eval",
+    "export",
+    "generate",
+    "plan",
+    "plot",
+    "preview",
+    "tokenizer",
+    "train",
+]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from homespun.charts import draw_runs
+from homespun.cluster.layout import find_place
+from homespun.cluster.teams import Team
 from homespun.data.bpe import train_bpe
 from homespun.data.datasets import holds_chats, open_dataset, require_rows
 from homespun.data.rows import Reading
 from homespun.data.sources import find_files
+from homespun.diagnosis.reports import Report, examine_cluster, examine_machine, examine_runs
 from homespun.errors import InputError
 from homespun.exporters.checked import write_export
 from homespun.files import new_folder, require_vacant
@@ -22,8 +25,9 @@ from homespun.sampling import Sampler, open_speaker
 from homespun.scoring import Scores, score_data
 from homespun.settings.reading import read_settings, read_yaml
 from homespun.settings.schema import PlanRequest, PreviewRequest, Request
+from homespun.training.forecast import plan_job
 from homespun.training.job import resolve, run_name
-from homespun.training.preflight import plan_job
+from homespun.training.preflight import local_devices
 from homespun.training.previews import Preview, preview_job
 from homespun.training.run import Trained, run_training, summary
 
@@ -49,9 +53,9 @@ def train(**settings: Any) -> Trained:
 
 
 @_takes(PlanRequest)
-def plan(*, hardware: str | None = None, **settings: Any) -> Plan:
+def plan(*, hardware: str | None = None, link: str | None = None, **settings: Any) -> Plan:
     """Whether the run fits, how it would be computed and how long it would take. Loads no weights."""
-    return plan_job(read_settings(settings), hardware)
+    return plan_job(read_settings(settings), hardware, link)
 
 
 @_takes(PreviewRequest)
@@ -61,6 +65,23 @@ def preview(*, examples: int = 5, **settings: Any) -> Preview:
         raise InputError(f"examples cannot be {examples}: it should be 0 or more.")
     given = read_settings(settings)
     return preview_job(resolve(given, demo=not given.data), examples)
+
+
+def doctor(
+    *runs: Place,
+    hosts: str | Sequence[str] | None = None,
+    host_index: int | None = None,
+    device: str | None = None,
+    peer_timeout: float | None = None,
+) -> Report:
+    """Findings on this machine, on a run or another trainer's log, on what differs between two, or on a cluster."""
+    settings = read_settings({"hosts": hosts, "host_index": host_index, "device": device, "peer_timeout": peer_timeout})
+    if not settings.model_fields_set:
+        return examine_runs(runs) if runs else examine_machine()
+    if runs:
+        raise InputError("hosts, host_index, device and peer_timeout are for testing a cluster, without a run.")
+    place = find_place(settings)
+    return examine_cluster(place, local_devices(settings, place), settings.peer_timeout)
 
 
 def generate(
@@ -106,7 +127,7 @@ def eval(
     settings = settings.but(seq_len=settings.seq_len or model.seq_len)
     dataset = open_dataset(files, model.vocabulary, settings, holds_chats(files, Reading.of(settings)), model.stops)
     log.info("Data: %s.", require_rows(dataset, "data").tally)
-    return score_data(load_engine(model, device, precision, settings.seq_len), dataset, settings.seq_len)
+    return score_data(Team(load_engine(model, device, precision, settings.seq_len)), dataset, settings.seq_len)
 
 
 def plot(*runs: Place, out_path: Place | None = None) -> Path:

@@ -1,12 +1,16 @@
-"""Loss curves."""
+"""A run in one picture: loss, speed, memory and the split of time."""
 
 import io
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from homespun.diagnosis.reports import open_trace, summarize
+from homespun.diagnosis.rules import findings
+from homespun.diagnosis.traces import Finding
 from homespun.errors import InputError
 from homespun.files import write_bytes
 from homespun.runs.folder import RunFolder
@@ -17,38 +21,42 @@ KINDS = ("png", "svg", "pdf", "jpg")
 
 def draw_runs(folders: Sequence[RunFolder], path: Path) -> None:
     """Against tokens, so that runs with different batch sizes compare."""
+    from matplotlib import colormaps
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
     kind = path.suffix[1:].lower()
     if kind not in KINDS:
         raise InputError(f"out_path {path} should end in one of: {', '.join(KINDS)}.")
-    figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    lines, settled = [], []
+    figure = Figure(figsize=(10, 7), dpi=110, layout="constrained")
+    axes = figure.subplot_mosaic([["loss"] * 3, ["speed", "memory", "time"]], height_ratios=[2, 1])
+    lines, tops, parts = [], [], {}
     for index, folder in enumerate(folders):
-        seen, train, val = 0, [], []
-        for record in read_metrics(folder.metrics):
-            seen += record.get("tokens", 0)
-            if record.get("loss") is not None:
-                train.append((seen, record["loss"]))
-            if record.get("val_loss") is not None:
-                val.append((seen, record["val_loss"]))
-        if not train:
-            raise InputError(f"{folder.path} has no steps to plot yet.")
-        tokens, losses = np.array(train).T
-        span = max(1, len(losses) // 60) | 1
-        smooth = np.convolve(np.pad(losses, span // 2, mode="edge"), np.ones(span) / span, "valid")
-        axes.plot(tokens, losses, color=f"C{index}", alpha=0.2, linewidth=0.7)
-        lines += axes.plot(tokens, smooth, color=f"C{index}", marker="." if len(train) == 1 else "")
-        if val:
-            axes.plot(*np.array(val).T, "o--", color=f"C{index}", markerfacecolor="white", markersize=4, linewidth=0.8)
-        settled += [*losses[len(losses) // 30 :], *(loss for _, loss in val)]
-    axes.set(xlabel="tokens", ylabel="loss", title="Training loss (line) and validation loss (circles)")
-    axes.set_ylim(top=max(settled) * 1.03)  # the first steps' plunge would flatten the rest
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(alpha=0.25)
-    for text, folder in zip(axes.legend(lines, ["run"] * len(lines)).get_texts(), folders, strict=True):
+        trace, color = open_trace(folder.path), f"C{index}"
+        line, top = _draw_curves(axes, folder, findings(trace), color)
+        lines.append(line)
+        tops.append(top)
+        seconds = summarize(trace).seconds
+        left = 0.0
+        for place, (phase, spent) in enumerate(seconds.items()):
+            if (share := spent / (sum(seconds.values()) or 1)) > 0.01:
+                parts[phase] = axes["time"].barh(
+                    -index, share, 0.6, left, color=colormaps["Set2"](place), edgecolor=color
+                )
+                left += share
+    axes["loss"].set(xlabel="tokens", title="Training loss (line) and validation loss (circles)")
+    axes["loss"].set_ylim(top=max(tops) * 1.03)  # the first steps' plunge would flatten the rest
+    for name, title in (("speed", "Tokens a second"), ("memory", "Memory, GB")):
+        axes[name].set(xlabel="tokens", title=title, ylim=(0, 1.1 * axes[name].get_ylim()[1]))
+    for name in ("loss", "speed", "memory"):
+        axes[name].xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes[name].grid(alpha=0.25)
+    axes["time"].set(title="Share of time", yticks=[], xlim=(0, 1), ylim=(-2 * len(folders), 0.5))
+    if parts:
+        axes["time"].legend(parts.values(), parts, loc="lower center", ncols=2, fontsize=7, frameon=False)
+    for text, folder in zip(
+        axes["loss"].legend(lines, ["run"] * len(lines), loc="upper right").get_texts(), folders, strict=True
+    ):
         text.set(text=folder.path.resolve().name, parse_math=False)  # a $ in a name is not TeX
     picture = io.BytesIO()
     with warnings.catch_warnings():
@@ -56,3 +64,41 @@ def draw_runs(folders: Sequence[RunFolder], path: Path) -> None:
         figure.savefig(picture, format=kind)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(path, picture.getvalue())
+
+
+def _draw_curves(axes: dict[str, Any], folder: RunFolder, found: list[Finding], color: str) -> tuple[Any, float]:
+    """Returns the loss's line, and the highest loss worth showing."""
+    seen, train, val = 0, [], []
+    for record in read_metrics(folder.metrics):
+        seen += record.get("tokens", 0)
+        if record.get("loss") is not None:
+            train.append(
+                (
+                    record["step"],
+                    seen,
+                    record["loss"],
+                    record["tokens"] / max(record["seconds"], 1e-9),
+                    record["memory_bytes"] / 1e9,
+                )
+            )
+        if record.get("val_loss") is not None:
+            val.append((seen, record["val_loss"]))
+    if not train:
+        raise InputError(f"{folder.path} has no steps to plot yet.")
+    steps, tokens, losses, speeds, memory = np.array(train).T
+    span = max(1, len(losses) // 60) | 1
+    lines = {}
+    for name, values in (("loss", losses), ("speed", speeds), ("memory", memory)):
+        smooth = np.convolve(np.pad(values, span // 2, mode="edge"), np.ones(span) / span, "valid")
+        axes[name].plot(tokens, values, color=color, alpha=0.2, linewidth=0.7)
+        [lines[name]] = axes[name].plot(tokens, smooth, color=color, marker="." if len(train) == 1 else "")
+    if val:
+        axes["loss"].plot(*np.array(val).T, "o--", color=color, markerfacecolor="white", markersize=4, linewidth=0.8)
+    for finding in found:
+        if finding.step is not None:
+            for name in ("loss", "speed"):
+                axes[name].axvline(np.interp(finding.step, steps, tokens), color=color, linestyle=":")
+        height = 0.03 + 0.05 * len(axes["loss"].texts)
+        where = f" at step {finding.step} (dotted)" if finding.step is not None else ""
+        axes["loss"].text(0.01, height, f"{finding.cause}{where}", color=color, transform=axes["loss"].transAxes)
+    return lines["loss"], max([*losses[len(losses) // 30 :], *(loss for _, loss in val)])

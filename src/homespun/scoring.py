@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from homespun.backends.engine import Engine
+from homespun.cluster.teams import Team
 from homespun.data.batches import into_passes
 from homespun.data.datasets import Dataset
 
@@ -20,19 +20,16 @@ class Scores:
     tokens: int
 
 
-def score_data(
-    engine: Engine, data: Dataset, row_length: int, between_passes: Callable[[], None] = lambda: None
-) -> Scores:
+def score_data(team: Team, data: Dataset, row_length: int, between_passes: Callable[[], None] = lambda: None) -> Scores:
     """Only sums are kept, so memory does not grow with the data."""
-    total, correct, count = 0.0, 0, 0
-    for examples in data.in_order(64 * engine.tactics.micro_batch):
-        for batch in into_passes(examples, engine.tactics.micro_batch, row_length, engine.packs):
+    engine, sums = team.engine, np.zeros(3)
+    for examples in data.in_order(256):
+        for batch in team.passes(
+            into_passes(team.share(examples), engine.tactics.micro_batch, row_length, engine.packs)
+        ):
             between_passes()
             losses, hits = engine.score(batch)
-            total, correct, count = (
-                total + float(losses.sum(dtype=np.float64)),
-                correct + int(hits.sum()),
-                count + len(hits),
-            )
+            sums += losses.sum(dtype=np.float64), hits.sum(), len(hits)
+    total, correct, count = team.gather(*sums).sum(0).tolist()
     loss = total / count
-    return Scores(loss, math.exp(min(loss, 700)), total / math.log(2) / max(data.bytes, 1), correct / count, count)
+    return Scores(loss, math.exp(min(loss, 700)), total / math.log(2) / max(data.bytes, 1), correct / count, int(count))

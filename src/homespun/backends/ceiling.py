@@ -7,14 +7,15 @@ from typing import Any
 
 from homespun.data.cache import cached
 from homespun.files import read_json, write_json
-from homespun.machine.devices import Device, import_mlx
+from homespun.machine.devices import Device, has_openblas, import_mlx
 from homespun.machine.table import Ceiling
 
 Work = Callable[[], object]
 
 
 def measured_ceiling(device: Device, precision: str) -> Ceiling:
-    key = (device.name, device.label, device.threads, precision, importlib.metadata.version(device.backend))
+    blas = device.name == "mlx:cpu" and has_openblas()
+    key = (device.name, device.label, device.threads, precision, importlib.metadata.version(device.backend), blas)
     folder = cached(
         "ceilings", key, lambda folder: write_json(folder / "rates.json", measure(device, precision)._asdict())
     )

@@ -1,7 +1,9 @@
 """The seam between the one training loop and the frameworks."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from homespun.data.batches import Batch
@@ -25,7 +27,8 @@ class Tactics:
 
 
 class Engine(Protocol):
-    """A model on a device. Weights go by their Hugging Face names, and optimizer state by `<weight>:<slot>`."""
+    """A model on a device. Weights go by their Hugging Face names, a weight's gradient by `<weight>:grad`,
+    and its optimizer state by `<weight>:<slot>`."""
 
     tactics: Tactics  # all but the precision may change between steps
     packs: bool  # whether a batch's sequences may differ in length
@@ -36,8 +39,18 @@ class Engine(Protocol):
     def dump(self, name: str) -> Array:
         """One tensor, perhaps as a view that the next step changes."""
 
-    def accumulate(self, batch: Batch, scale: float) -> None:
-        """Add the batch's summed loss, and the gradient of `scale` times it. A GPU is not waited for."""
+    def accumulate(self, batch: Batch, scale: float, send: bool = False) -> None:
+        """Add the batch's summed loss, and the gradient of `scale` times it. A GPU is not waited for.
+
+        With `send`, on torch.distributed only, each layer's gradient starts being summed across processes as soon as
+        it is complete.
+        """
+
+    def finish_sending(self) -> None:
+        """Sum what is left of the gradient across processes, on torch.distributed."""
+
+    def wait(self) -> None:
+        """Return when the device has done all that it was given."""
 
     def gradients(self) -> tuple[float, float]:
         """The loss and the norm of the gradient accumulated so far: a step's one read from the device."""
@@ -54,17 +67,26 @@ class Engine(Protocol):
     def limit(self, budget: int | None, need: int) -> None:
         """Empty the allocator's cache, and cap it so that going over `budget` is an error where it can be."""
 
+    def profile(self, folder: Path) -> AbstractContextManager[object]:
+        """Trace what is computed meanwhile into `folder`, with a summary in table.txt."""
+
     def memory(self) -> int:
         """Bytes held now, caches included, in the memory that the device's budget is about."""
 
 
-def open_engine(device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None = None) -> Engine:
+def open_engine(
+    device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None = None, sharded: bool = False
+) -> Engine:
     """Without an optimizer the engine only scores and generates."""
     if device.backend == "mlx":
         import_mlx()
         from homespun.backends.mlx.engine import MlxEngine
 
         return MlxEngine(device, network, tactics, optimizer)
+    if sharded and optimizer:
+        from homespun.backends.torch.sharded import ShardedEngine
+
+        return ShardedEngine(device, network, tactics, optimizer)
     from homespun.backends.torch.engine import TorchEngine
 
     return TorchEngine(device, network, tactics, optimizer)

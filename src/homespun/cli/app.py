@@ -16,6 +16,7 @@ COMMANDS = {
     "train": ("runs", "Train a model, or continue a run. With no flags, a two-minute demo."),
     "plan": ("runs", "Say whether a run fits, and how long it will take."),
     "preview": ("runs", "Show exactly what would be trained on."),
+    "doctor": ("doctoring", "Say why a run is slow, or check this machine."),
     "generate": ("models", "Continue a prompt, or chat."),
     "eval": ("models", "Measure a model on some data."),
     "plot": ("models", "Draw the loss of one run or several."),

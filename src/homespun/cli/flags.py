@@ -19,6 +19,7 @@ GROUPS = {
     "steps": "Length",
     "optimizer": "Optimizer",
     "device": "Machine",
+    "hosts": "Cluster",
     "overwrite": "Run",
 }
 

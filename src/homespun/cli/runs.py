@@ -1,6 +1,7 @@
 """The commands that take a run's settings."""
 
 import shlex
+from collections import Counter
 from typing import Any
 
 import homespun
@@ -41,13 +42,15 @@ def train(*, json: Json = False, **settings: Any) -> None:
 
 
 @with_settings
-def plan(*, hardware: str | None = None, json: Json = False, **settings: Any) -> None:
+def plan(*, hardware: str | None = None, link: str | None = None, json: Json = False, **settings: Any) -> None:
     """Say whether a run fits, and how long it will take. No weights are downloaded or loaded.
 
     Args:
         hardware: Plan for a machine that you do not have, such as m1-16gb, m3-max-64gb, rtx4090 or h100.
+            A list, such as m1-16gb,2xrtx4090, is a cluster.
+        link: The speed of the network between devices. Default between machines: 1Gbit.
     """
-    result = homespun.plan(hardware=hardware, **settings)
+    result = homespun.plan(hardware=hardware, link=link, **settings)
     if json:
         return say_json(result)
     verdict = "Fits" if result.fits else "Does not fit"
@@ -64,6 +67,16 @@ def plan(*, hardware: str | None = None, json: Json = False, **settings: Any) ->
         f"Speed   about {result.tokens_per_second:,.0f} tokens/s{total}"
         + (", from the maker's ratings" if hardware else "")
     )
+    if cluster := result.cluster:
+        say(f"\nCluster of {len(cluster.devices)}{', sharded' if cluster.sharded else ''}, with rows a step:")
+        for (name, rows), count in Counter(zip(cluster.devices, cluster.rows, strict=True)).items():
+            say(f"  {rows:>5}  {name}" + (f", on each of {count}" if count > 1 else ""))
+        say(f"Exchange takes {cluster.exchange_share:.0%} of a step at {size(cluster.link_bytes_per_second)} a second.")
+        if cluster.best_alone:
+            verdict = "beats" if cluster.beats_best_alone else "is slower than"
+            say(f"It {verdict} the best device alone, which gives {cluster.best_alone:,.0f} tokens/s.")
+        if cluster.exchange_share > 1 / 3 and not cluster.sharded:
+            say("A larger --sync-every or --batch-size would exchange less.")
     if result.alternatives:
         say("\nWith one of these added, it fits:" + "".join(f"\n  {flags}" for flags in result.alternatives))
 

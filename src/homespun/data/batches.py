@@ -35,6 +35,10 @@ class Batch:
         inputs, targets, keys = zip(*examples, strict=True)
         return cls(np.concatenate(inputs), np.concatenate(targets), tuple(map(len, inputs)), keys)
 
+    @classmethod
+    def empty(cls) -> "Batch":
+        return cls.of([Example(np.zeros(GRAIN, np.int32), np.full(GRAIN, UNTRAINED, np.int32))])
+
     def positions(self) -> Array:
         return np.concatenate([np.arange(length) for length in self.lengths])
 

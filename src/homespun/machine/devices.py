@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import importlib.util
+import json
 import logging
 import os
 import platform
 import re
+import subprocess
 import sys
 from dataclasses import dataclass, replace
 from functools import cache
@@ -34,6 +36,7 @@ class Device:
     half: Precision | None = None  # the 16-bit type that it computes natively
     threads: int = 1
     held: int = 0  # bytes of the budget that the calling program took before Homespun began
+    serial: str = ""  # tells one CUDA card from another
 
     @property
     def packs(self) -> bool:
@@ -65,6 +68,16 @@ def find_device(name: str) -> Device:
     return replace(device, held=process.footprint())
 
 
+def find_device_apart(name: str) -> Device:
+    """From a process that then ends: a supervisor that looked at a card itself would hold memory on it."""
+    if name.endswith("cpu"):
+        return find_device(name)
+    answer = subprocess.run([sys.executable, "-P", "-m", __name__, name], capture_output=True, text=True)
+    if answer.returncode:
+        raise InputError(answer.stderr.strip().rpartition("\n")[2])
+    return Device(**json.loads(answer.stdout.splitlines()[-1]))
+
+
 def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
@@ -72,12 +85,17 @@ def installed(package: str) -> bool:
 @cache
 def import_mlx() -> ModuleType:
     """MLX's Linux wheel bundles the reference BLAS. Symbols loaded globally before it take precedence."""
-    if sys.platform == "linux" and "mlx.core" not in sys.modules:
-        try:
-            ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
-        except OSError:
-            log.warning("MLX is some 50 times slower without OpenBLAS. Install it: apt install libopenblas0-pthread")
+    if sys.platform == "linux" and not has_openblas():
+        log.warning("MLX is some 50 times slower without OpenBLAS. Install it: apt install libopenblas0-pthread")
     return importlib.import_module("mlx.core")
+
+
+@cache
+def has_openblas() -> bool:
+    try:
+        return bool(ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL))
+    except OSError:
+        return False
 
 
 def nvidia_cards() -> int:
@@ -127,7 +145,15 @@ def _cuda(index: int) -> Device:
     spills = sys.platform == "win32" or "microsoft" in platform.release().lower()
     budget = free + torch.cuda.memory_reserved(index) - CUDA_MARGIN * (3 if spills else 1)
     half: Precision = "bfloat16" if torch.cuda.get_device_capability(index) >= (8, 0) else "float16"
-    return Device(f"cuda:{index}", torch.cuda.get_device_name(index), "torch", "cuda", budget, half)
+    return Device(
+        f"cuda:{index}",
+        torch.cuda.get_device_name(index),
+        "torch",
+        "cuda",
+        budget,
+        half,
+        serial=str(torch.cuda.get_device_properties(index).uuid),
+    )
 
 
 def _mps() -> Device:
@@ -147,3 +173,10 @@ def _metal() -> Device:
         raise InputError("device mlx is not here: it needs Apple silicon. Use --device mlx:cpu for MLX on this CPU.")
     info = mx.device_info(mx.gpu)
     return Device("mlx", info["device_name"], "mlx", "metal", info["max_recommended_working_set_size"], "bfloat16")
+
+
+if __name__ == "__main__":
+    try:
+        sys.stdout.write(json.dumps(vars(find_device(sys.argv[1]))))
+    except InputError as error:
+        sys.exit(str(error))

@@ -15,7 +15,7 @@ RUNTIME = {
 }
 RUNTIME["torch", "cuda"] = 100 * MB
 COMPILER = 160 * MB  # PyTorch's, in the process
-SLACK = {"torch": 1.1, "mlx": 1.1}  # the allocators' gaps between short-lived tensors
+SLACK = {"torch": 1.25, "mlx": 1.0}  # the allocator's gaps between short-lived tensors
 FUSED_ON_METAL = (64, 72, 80, 96, 128, 192, 256)  # head sizes for which MLX has a blocked backward pass
 
 
@@ -25,19 +25,24 @@ def memory_parts(work: Work, device: Device, tactics: Tactics) -> dict[str, int]
     # By the time that a layer is recomputed, the layers after it have been freed.
     kept = max(work.active_layers - tactics.recompute, 1)
     per_token, per_layer = _kept_by_a_layer(work, device, tactics)
-    activations = kept * (tokens * per_token + per_layer) + tokens * 4 * s.width * (tactics.recompute + 3)
+    activations = kept * (tokens * per_token + per_layer) + tokens * 4 * s.width * (2 * tactics.recompute + 3)
     attention = _attention(work, device, tactics, kept)
     loss = _loss(work, device, tactics)
     # The loss is over before a layer's backward pass begins, so they share their room.
     activations += max(_backward_scratch(work, device, tactics) - loss, 0)
     passing = {"activations": activations, "attention": attention, "loss": loss}
     passing = {name: int(count * SLACK[device.backend]) for name, count in passing.items()}
+    if device.backend == "mlx" and tactics.micro_batch >= work.step_rows and not (work.lengths or work.network.lora):
+        # In a step of one pass, a layer's gradient appears only as its activations go.
+        passing["activations"] -= min(passing["activations"], 4 * kept * sum(work.matrices))
     parts = {
         "weights": work.trained_bytes + work.frozen_bytes[_size(tactics)],
         "gradients": work.trained_bytes,
         "optimizer": work.state_bytes + max(_update_scratch(work, device) - sum(passing.values()), 0),
         **passing,
     }
+    if work.processes > 1:
+        parts = _spread(parts, work, device)
     runtime = _runtime(work.network, device) + (COMPILER if tactics.compile and device.name in ("cpu", "mps") else 0)
     if device.name == "mlx":
         runtime += min(sum(parts.values()) // 9, METAL_CACHE)
@@ -50,12 +55,30 @@ def inference_bytes(network: Network, device: Device, precision: str) -> int:
     return frozen_bytes(network.tensors.values(), size) + 4 * head + _runtime(network, device)
 
 
+def _spread(parts: dict[str, int], work: Work, device: Device) -> dict[str, int]:
+    network = work.network
+    layers = network.shape.layers * sum(work.matrices) / network.parameters  # their share of the model
+    if work.shards > 1:
+        held = {
+            "weights": layers,
+            "gradients": 1.0 if network.lora else layers,
+            "optimizer": 1.0 if network.lora else layers,
+        }
+        # The layer being computed and the next are whole, each twice over while it is gathered.
+        gathered = int((4 * parts["weights"] + 2 * parts["gradients"]) * layers / network.shape.layers)
+        sliced = {name: int(parts[name] * (1 - share + share / work.shards)) for name, share in held.items()}
+        return parts | sliced | {"exchange": gathered + (0 if device.kind == "cuda" else COMPILER)}
+    largest = 4 * max(spec.size for spec in network.trained.values())
+    on_host = 3 * largest + 40 * MB + (8 * work.trained if work.local_steps else 0)  # the outer weights and momentum
+    return parts | {"exchange": 0 if device.kind == "cuda" else on_host}
+
+
 def _size(tactics: Tactics) -> int:
     return 4 if tactics.precision == "float32" else 2
 
 
 def _runtime(network: Network, device: Device) -> int:
-    tokenizer = 0 if device.kind == "cuda" else 600 * network.shape.vocab_size
+    tokenizer = 0 if device.kind == "cuda" else 1000 * network.shape.vocab_size
     return max(RUNTIME[device.backend, device.kind], device.held) + tokenizer
 
 
@@ -90,7 +113,7 @@ def _attention(work: Work, device: Device, tactics: Tactics, kept: int) -> int:
     if device.name == "mlx" and s.head_dim in FUSED_ON_METAL and not windowed:
         return 3 * scores * min(length, 1024) // length  # one block of keys at a time
     if device.backend == "mlx" or device.kind == "metal":
-        return scores * (kept + 3) + length * length  # every layer keeps its scores
+        return scores * (kept + 2) + length * length  # every layer keeps its scores
     return tactics.micro_batch * s.heads * length * 4 * kept  # a fused kernel keeps one sum for each row
 
 

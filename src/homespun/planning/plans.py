@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from homespun.backends.engine import Tactics
 from homespun.machine.devices import Device
 from homespun.machine.table import Ceiling
+from homespun.planning.cluster import ClusterPlan
 from homespun.planning.memory import memory_parts
 from homespun.planning.speed import step_seconds
 from homespun.planning.work import Work
@@ -35,6 +36,7 @@ class Plan:
     steps: int | None  # unknown without data or a length
     seconds: float | None
     alternatives: list[str] = field(default_factory=list)  # flags that make it fit, the nearest first
+    cluster: ClusterPlan | None = None  # with several devices, the rest describes the one with the least room
 
 
 def make_plan(work: Work, device: Device, tactics: Tactics, ceiling: Ceiling) -> Plan:

@@ -25,6 +25,9 @@ class Work:
     minutes: float | None = None
     lengths: tuple[int, ...] = ()  # evenly spaced quantiles, where examples differ in length
     trained_share: float = 1.0
+    processes: int = 1
+    shards: int = 1  # processes among which the layers are divided
+    local_steps: bool = False
 
     def on(self, train: Dataset, val: Dataset) -> "Work":
         if not (isinstance(train, Chats) and isinstance(val, Chats)):

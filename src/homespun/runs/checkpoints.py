@@ -16,6 +16,8 @@ from homespun.tensors import Array, TensorFiles, write_tensors
 log = logging.getLogger(__name__)
 
 WEIGHTS, OPTIMIZER, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
+OUTER = "outer.safetensors"  # only with sync_every
+FILES = (WEIGHTS, OPTIMIZER, OUTER)
 KEEP_LAST = 2
 
 
@@ -33,6 +35,10 @@ class Progress:
     best_loss: float | None = None
     loss_scale: float = 2.0**16  # for float16
     placement: dict[str, Any] = field(default_factory=dict)  # the automatic choices, for a resume to reuse
+
+    @property
+    def complete(self) -> bool:
+        return self.finished and self.validated == self.step
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,10 @@ class Checkpoint:
         return self.progress.val_loss if self.progress.validated == self.progress.step else None
 
     def tensors(self, *files: str) -> TensorFiles:
-        return TensorFiles([self.path / file for file in files])
+        return TensorFiles([self.path / file for file in files if file in self.checksums])
 
     def verify(self, *files: str) -> None:
-        for file in files:
+        for file in self.checksums.keys() & files:
             if not (self.path / file).is_file() or _checksum(self.path / file) != self.checksums[file]:
                 raise InputError(f"{self.path / file} is damaged or missing.")
 
@@ -64,6 +70,9 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:07}"
 
     def paths(self) -> dict[int, Path]:
         """By step, the newest first."""
@@ -100,7 +109,7 @@ class Checkpoints:
 
     def save(self, progress: Progress, files: Mapping[str, Sequence[str]], fetch: Callable[[str], Array]) -> None:
         """`files` maps each file's name to the tensors that go in it."""
-        path = self.folder / f"step-{progress.step:07}"
+        path = self.path(progress.step)
         if path.exists():  # the same tensors, validated since
             _write_state(path, progress, Checkpoint.open(path).checksums)
         else:

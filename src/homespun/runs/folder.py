@@ -39,6 +39,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics = path / "metrics.jsonl"
+        self.health = path / "health.jsonl"
         self.picture = path / "loss.png"
         self.checkpoints = Checkpoints(path / "checkpoints")
 

@@ -15,8 +15,18 @@ SHAPE = (
 )
 ADAPTER = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_layers", "adapter")
 # These change how fast a run goes and where, not what it computes, so a resumed run may change them.
-PLACEMENT = ("device", "precision", "micro_batch", "recompute", "memory_limit", "compile")
-PACE = ("eval_every", "save_every", "sample_prompts")
+PLACEMENT = (
+    "device",
+    "precision",
+    "micro_batch",
+    "recompute",
+    "memory_limit",
+    "compile",
+    "hosts",
+    "host_index",
+    "shard",
+)
+PACE = ("eval_every", "save_every", "sample_prompts", "peer_timeout", "restarts", "profile")
 ACTIONS = ("overwrite", "force")
 
 
@@ -117,7 +127,9 @@ class Settings(BaseModel):
     )
     seed: int = setting(0, "Seeds the initial weights and the order of the data.", ge=0, lt=2**63)
 
-    device: str = setting("auto", "auto, cpu, cuda:N or mps (PyTorch); mlx or mlx:cpu (MLX).")
+    device: str = setting(
+        "auto", "auto, cpu, cuda:N or mps (PyTorch); mlx or mlx:cpu (MLX). A comma list uses them all."
+    )
     precision: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "The type that matmuls use.")
     micro_batch: int | None = setting(None, "Rows per pass; chosen to fit. Never changes the result.", gt=0)
     recompute: Literal["auto", "on", "off"] | Annotated[int, Field(ge=0)] = setting(
@@ -128,6 +140,16 @@ class Settings(BaseModel):
     eval_every: int | None = setting(None, "Steps between validations; 0 validates at the end only.", ge=0)
     save_every: int | None = setting(None, "Steps between checkpoints. The default goes by the clock.", gt=0)
     sample_prompts: Texts = setting([], "Prompts that the model answers at each validation.")
+    profile: bool = setting(False, "Trace the operators of one step, into the run's profile/ folder.")
+
+    hosts: Words = setting([], "Several machines: the same IP:PORT,IP:PORT list on each.")
+    host_index: int | None = setting(None, "This machine's place in hosts, from 0.", ge=0)
+    sync_every: int = setting(
+        1, "Steps that devices take apart between exchanges. Above 1 it changes the result.", gt=0
+    )
+    shard: bool = setting(False, "Split the layers among PyTorch devices even if each could hold them all.")
+    peer_timeout: float = setting(60.0, "Seconds of silence after which a process counts as lost.", ge=2)
+    restarts: int = setting(5, "How often the run restarts by itself after losing a process.", ge=0)
 
     overwrite: bool = setting(False, "Start over; the old run of this name is moved aside.")
     force: bool = setting(False, "Train although the plan says that the run does not fit.")
@@ -138,6 +160,8 @@ class Settings(BaseModel):
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             # YAML reads `on` and `off` as booleans. As words they also fail where a number belongs.
             return "on" if value else "off"
+        if info.field_name == "device" and isinstance(value, list):
+            return ",".join(map(str, value))
         if info.field_name in ("micro_batch", "memory_limit", "eval_every", "save_every") and value == "auto":
             return None
         return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -168,6 +192,7 @@ class Request(Settings):
 
 class PlanRequest(Request):
     hardware: str | None = setting(None, "Plan for a machine that you do not have, such as m1-16gb or rtx4090.")
+    link: str | None = setting(None, "The speed of the network between devices, such as 10Gbit.")
 
 
 class PreviewRequest(Request):

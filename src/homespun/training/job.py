@@ -58,7 +58,8 @@ class Job:
         """Every tensor to start from, one at a time. `saved` is a checkpoint's, if there is one."""
         network, adapter = self.work.network, self.settings.adapter
         given = set(saved)
-        sources = [saved.items(), Adapter.open(adapter).tensors(network) if adapter and not saved else ()]
+        held = ((name, saved[name]) for name in saved if not name.endswith(":outer"))
+        sources = [held, Adapter.open(adapter).tensors(network) if adapter and not saved else ()]
         for source in [*sources, self.base.converted(network) if self.base and (network.lora or not saved) else ()]:
             for name, array in source:
                 given.add(name)

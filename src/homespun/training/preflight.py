@@ -1,4 +1,4 @@
-"""Planning a job, and refusing one that cannot finish before a weight is loaded."""
+"""Budgets, and refusing a job that cannot finish before a weight is loaded."""
 
 import logging
 import re
@@ -10,45 +10,47 @@ from pathlib import Path
 from typing import Any
 
 from homespun import hub
-from homespun.backends.ceiling import measured_ceiling
+from homespun.cluster.layout import Place
 from homespun.errors import InputError
-from homespun.machine.devices import Device, find_device
-from homespun.machine.table import known_device, rated_ceiling
-from homespun.planning.plans import Plan, make_plan
+from homespun.machine.devices import Device, find_device, find_device_apart
+from homespun.machine.limits import thread_count
+from homespun.planning.plans import Plan
 from homespun.planning.tactics import choose_tactics, peak_bytes
 from homespun.planning.work import Work
 from homespun.runs.folder import RUNS
 from homespun.settings.presets import PRESETS
 from homespun.settings.schema import SHAPE, Settings, flag
-from homespun.training.job import Recipe, outline, prepare, resolve
+from homespun.training.job import Recipe, outline, resolve
 from homespun.units import size
 
 log = logging.getLogger(__name__)
 
 
-def budgeted_device(settings: Settings, hardware: str | None = None) -> Device:
-    device = known_device(hardware) if hardware else find_device(settings.device)
-    if hardware and settings.device not in ("auto", device.name, device.name.removesuffix(":0")):
-        if (settings.device, device.kind) != ("mps", "metal"):
-            raise InputError(f"hardware {hardware} has no device {settings.device}.")
-        device = replace(device, name="mps", backend="torch")
+def budgeted_device(settings: Settings) -> Device:
+    return limited(find_device(settings.device), settings)
+
+
+def local_devices(settings: Settings, place: Place) -> list[Device]:
+    """This machine's devices, with the cores and memory that they share divided among them."""
+    devices = [find_device_apart(name) for name in place.devices]
+    pools = [device.serial or "host" for device in devices]
+    threads = max(1, thread_count() // (len(devices) * place.neighbours))
+    shared = []
+    for device, pool in zip(devices, pools, strict=True):
+        sharers = pools.count(pool) * (1 if device.serial else place.neighbours)
+        shared.append(
+            limited(replace(device, budget=(device.budget - device.held) // sharers, held=0, threads=threads), settings)
+        )
+    return shared
+
+
+def limited(device: Device, settings: Settings) -> Device:
     limit = settings.memory_limit or device.budget
     if limit > device.budget:
         log.warning(
             "memory_limit only lowers the budget, and %s holds %s without swapping.", device.label, size(device.budget)
         )
     return replace(device, budget=min(limit, device.budget))
-
-
-def plan_job(given: Settings, hardware: str | None) -> Plan:
-    device = budgeted_device(given, hardware)
-    recipe = resolve(given)
-    settings = recipe.settings
-    work = prepare(recipe, weights=False).work if given.data else outline(recipe)
-    tactics = choose_tactics(work, device, settings)
-    ceiling = (rated_ceiling if hardware else measured_ceiling)(device, tactics.precision)
-    plan = make_plan(work, device, tactics, ceiling)
-    return plan if plan.fits else replace(plan, alternatives=alternatives(recipe, work, device))
 
 
 def require_room(recipe: Recipe, work: Work, device: Device, plan: Plan, folder: Path | None) -> None:
@@ -88,6 +90,7 @@ def alternatives(recipe: Recipe, work: Work, device: Device) -> list[str]:
             guess = outline(other)
         except InputError:
             return False
+        guess = replace(guess, processes=work.processes, shards=work.shards, local_steps=work.local_steps)
         guess = replace(guess, seq_len=min(guess.seq_len, work.seq_len)) if recipe.chat else guess
         return peak_bytes(guess, device, choose_tactics(guess, device, other.settings)) <= device.budget
 

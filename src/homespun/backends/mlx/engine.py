@@ -2,9 +2,11 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +16,7 @@ from homespun.backends.engine import METAL_CACHE, Tactics, frozen_type
 from homespun.backends.mlx import loss
 from homespun.backends.mlx.decoder import Decoder, KeyValueCache
 from homespun.backends.mlx.packed import Module, linear, unpack
+from homespun.backends.mlx.profiling import profiled
 from homespun.data.batches import Batch
 from homespun.machine import process
 from homespun.machine.devices import Device
@@ -33,6 +36,7 @@ class MlxEngine:
     loss: mx.array
     grads: Module
     packs = False
+    graph: Path | None = None  # where a pass is written while profiling
 
     def __init__(self, device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None) -> None:
         mx.set_default_device(mx.cpu if device.kind == "cpu" else mx.gpu)
@@ -58,6 +62,9 @@ class MlxEngine:
             name, _, slot = key.partition(":")
             array = mx.array(values)
             del values  # before the next one is read
+            if slot == "grad":
+                self.grads[name] = array.astype(self.grads[name].dtype)
+                continue
             if slot:
                 self.state[name][slot] = array
                 continue
@@ -71,9 +78,10 @@ class MlxEngine:
 
     def dump(self, name: str) -> Array:
         name, _, slot = name.partition(":")
-        return to_numpy(self.state[name][slot] if slot else self.weights[name])
+        return to_numpy(self.grads[name] if slot == "grad" else self.state[name][slot] if slot else self.weights[name])
 
-    def accumulate(self, batch: Batch, scale: float) -> None:
+    def accumulate(self, batch: Batch, scale: float, send: bool = False) -> None:
+        assert not send
         mx.eval(self.loss)  # lets one pass be queued behind another, but no more: each holds its activations
         picks, targets, count = batch.scored()
         scales = np.where(np.arange(len(picks)) < count, scale, 0).astype(np.float32)
@@ -82,7 +90,15 @@ class MlxEngine:
             arrays.append(self._rows(batch, batch.noise()))
         run = self._compiled(self._pass, self.tactics.recompute, self.tactics.loss_chunk)
         self.loss, self.grads = run(self.weights, self.grads, self.loss, *arrays)
+        if self.graph:
+            mx.export_to_dot(str(self.graph), self.loss, *self.grads.values())
         mx.async_eval(self.loss, self.grads)
+
+    def finish_sending(self) -> None:
+        raise NotImplementedError("MLX processes sum over the ring, through dump and load.")
+
+    def wait(self) -> None:
+        mx.eval(self.loss, self.grads, self.weights)
 
     def gradients(self) -> tuple[float, float]:
         squares = mx.zeros(())
@@ -132,6 +148,12 @@ class MlxEngine:
             mx.set_memory_limit(budget or working_set)
             mx.set_cache_limit(min(need // 10, METAL_CACHE))
             mx.set_wired_limit(min(need, working_set))
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        with profiled(folder) as self.graph:
+            yield
+        self.graph = None
 
     def memory(self) -> int:
         return process.footprint()

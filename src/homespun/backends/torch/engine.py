@@ -1,9 +1,11 @@
 """The Engine protocol on PyTorch."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +18,9 @@ from homespun.backends.torch.attention import KeyValueCache, attend
 from homespun.backends.torch.layers import rms_norm
 from homespun.backends.torch.matmul import matmul
 from homespun.backends.torch.packed import unpack
+from homespun.backends.torch.profiling import profiled
 from homespun.backends.torch.recompute import backward, recomputed
+from homespun.backends.torch.sending import Sender
 from homespun.backends.torch.update import Updater
 from homespun.data.batches import Batch
 from homespun.machine import process
@@ -31,6 +35,8 @@ F = TypeVar("F")
 
 
 class TorchEngine:
+    updater_type = Updater
+
     def __init__(self, device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None) -> None:
         self.device = torch.device(device.name)
         self.network, self.shape, self.tactics = network, network.shape, tactics
@@ -40,37 +46,42 @@ class TorchEngine:
             process.reuse_heap()
         self.packs = device.packs
         self.weights: dict[str, Tensor] = {}
-        self.updater = Updater(optimizer, network.trained, self.device, self.dtype) if optimizer else None
+        self.updater = self.updater_type(optimizer, network.trained, self.device, self.dtype) if optimizer else None
         self.loss = torch.zeros((), device=self.device)
         frequencies, self.rope_gain = rope_frequencies(self.shape)
         self.frequencies = self._put(frequencies)
         self.caches = [KeyValueCache() for _ in range(self.shape.layers)]
+        self.sending = False
         self.functions: dict[Any, Any] = {}
 
     def load(self, tensors: Iterable[tuple[str, Array]]) -> None:
         for key, array in tensors:
-            self._take(key, array)
+            self._take(key, from_numpy(array))
             del array  # before the next one is read
         self.outer, self.layers = by_module(self.weights, self.shape.layers)
 
-    def _take(self, key: str, array: Array) -> None:
-        name, _, slot = key.partition(":")
-        spec, tensor = self.network.tensors[name], from_numpy(array)
-        if self.updater and slot:
-            self.updater.state[name][slot].copy_(tensor)
-        elif self.updater and spec.trained:
-            grad = self.updater.grads[name]
-            self.weights[name] = tensor.to(self.device, grad.dtype, copy=True).requires_grad_()
-            self.weights[name].grad = grad
+    def _take(self, key: str, tensor: Tensor) -> None:
+        if ":" in key or key in self.weights:
+            self._held(key).detach().copy_(tensor)
+        elif self.updater and key in self.updater.grads:
+            grad = self.updater.grads[key]
+            self.weights[key] = tensor.to(self.device, grad.dtype, copy=True).requires_grad_()
+            self.weights[key].grad = grad
         else:
-            kind = frozen_type(spec, self.tactics.precision)
-            self.weights[name] = tensor.to(self.device, getattr(torch, kind) if kind else None, copy=True)
+            kind = frozen_type(self.network.tensors[key], self.tactics.precision)
+            self.weights[key] = tensor.to(self.device, getattr(torch, kind) if kind else None, copy=True)
+
+    def _held(self, key: str) -> Tensor:
+        name, _, slot = key.partition(":")
+        if not (self.updater and slot):
+            return self.weights[name]
+        return self.updater.grads[name] if slot == "grad" else self.updater.state[name][slot]
 
     def dump(self, name: str) -> Array:
-        name, _, slot = name.partition(":")
-        return to_numpy(self.updater.state[name][slot] if self.updater and slot else self.weights[name])
+        return to_numpy(self._held(name))
 
-    def accumulate(self, batch: Batch, scale: float) -> None:
+    def accumulate(self, batch: Batch, scale: float, send: bool = False) -> None:
+        self.sending = send
         table, head = self.outer[EMBEDDING]["weight"], self.outer[self.network.head]["weight"]
         inputs = self._put(batch.inputs)
         picks, targets, count = batch.scored()
@@ -86,6 +97,20 @@ class TorchEngine:
         if table.grad is not None and embedded.grad is not None:
             table.grad.index_add_(0, inputs, embedded.grad)
         self.loss += total
+
+    @cached_property
+    def sender(self) -> Sender:
+        assert self.updater
+        return Sender(self.updater.buffers, self.updater.grads, self.shape.layers)
+
+    def finish_sending(self) -> None:
+        self.sender.finish()
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":  # this stream alone: NCCL's goes on sending
+            torch.cuda.current_stream(self.device).synchronize()
+        elif self.device.type == "mps":
+            torch.mps.synchronize()
 
     def gradients(self) -> tuple[float, float]:
         assert self.updater
@@ -128,6 +153,9 @@ class TorchEngine:
                 torch.mps.set_per_process_memory_fraction(min(budget / torch.mps.recommended_max_memory(), 1.0))
         process.release_heap()
 
+    def profile(self, folder: Path) -> AbstractContextManager[object]:
+        return profiled(folder, self.device)
+
     def memory(self) -> int:
         return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else process.footprint()
 
@@ -161,13 +189,20 @@ class TorchEngine:
         if training := torch.is_grad_enabled():  # scoring is too small a share of a run to repay compiling
             before, after = self._compiled(before), self._compiled(after)
 
-        def block(x: Tensor, index: int) -> Tensor:
-            attended = attentions[index](*before(x, self.layers[index], shared))
-            return after(x, attended.flatten(1), self.layers[index], shared)
+        def block(x: Tensor, layer: decoder.Layer, index: int) -> Tensor:
+            def halves(x: Tensor) -> Tensor:
+                return after(x, attentions[index](*before(x, layer, shared)).flatten(1), layer, shared)
 
-        for index in range(self.shape.layers):
+            if training and self.sending and x.requires_grad:  # once the input has its gradient, the layer has too
+                x.register_hook(lambda grad: self.sender.send_from(index))
             again = training and 0 <= index - self.network.first_trained < self.tactics.recompute
-            x = recomputed(partial(block, index=index), x) if again else block(x, index)
+            return recomputed(halves, x) if again else halves(x)
+
+        return self._through(x, [partial(block, index=index) for index in range(self.shape.layers)])
+
+    def _through(self, x: Tensor, blocks: list[Callable[[Tensor, decoder.Layer], Tensor]]) -> Tensor:
+        for block, layer in zip(blocks, self.layers, strict=True):
+            x = block(x, layer)
         return x
 
     def _compiled(self, function: F) -> F:

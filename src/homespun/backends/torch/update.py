@@ -1,6 +1,6 @@
 """Applying the update rules to PyTorch tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -45,24 +45,36 @@ class Updater:
         as_arrays = Rates(*(torch.full((), float(rate), device=self.device) for rate in rates))
         # On a CPU the update is a small share of a step, and compiling it would take longer than it saves.
         update = self.optimizer.update if self.device.type == "cpu" else compiled(self.optimizer.update)
+
+        def updated(spec: Spec, slots: Iterable[str], weight: Tensor, grad: Tensor, *state: Tensor) -> list[Tensor]:
+            weight, new = update(self.ops, spec, weight, grad, dict(zip(slots, state, strict=True)), as_arrays)
+            return [weight, *(new[slot] for slot in slots)]
+
         fused: dict[float, list[str]] = {}
         for name, spec in self.specs.items():
             state = self.state[name]
             if state.keys() == {"mean", "square"}:
                 fused.setdefault(self.optimizer.decay(spec), []).append(name)
                 continue
-            # A rule that treats rows apart takes a few at a time, so that its float32 temporaries stay small.
-            slab = (2**18 if self.device.type == "cpu" else 2**24) // spec.dims[-1] + 1
-            rows = slab if self.optimizer.rule(spec) == "adamw" else spec.dims[0]
             tensors = (weights[name].detach(), self.grads[name], *state.values())
-            for weight, grad, *slots in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-                new_weight, new_state = update(
-                    self.ops, spec, weight, grad, dict(zip(state, slots, strict=True)), as_arrays
-                )
-                for old, new in zip((weight, *slots), (new_weight, *(new_state[slot] for slot in state)), strict=True):
-                    old.copy_(new)
+            if self.optimizer.rule(spec) == "adamw":  # a few rows at a time, so that float32 temporaries stay small
+                rows = (2**18 if self.device.type == "cpu" else 2**24) // spec.dims[-1] + 1
+                for slab in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+                    for old, new in zip((slab[0], *slab[2:]), updated(spec, state, *slab), strict=True):
+                        old.copy_(new)
+            else:
+                wholes = (self.whole(name, tensor) for tensor in tensors)
+                for old, new in zip((tensors[0], *tensors[2:]), updated(spec, state, *wholes), strict=True):
+                    old.copy_(self.mine(name, new))
         for decay, names in fused.items():
             self._fused_adamw([weights[name] for name in names], names, decay, rates, as_arrays.count)
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        """A tensor of the weight `name`, with the rows that other processes hold."""
+        return tensor
+
+    def mine(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor
 
     def _zeros(self, dims: tuple[int, ...], kind: str) -> Tensor:
         return torch.zeros(dims, dtype=getattr(torch, kind), device=self.device)

@@ -1,0 +1,1 @@
+"""Several processes training one model. Working alone is a group of one."""

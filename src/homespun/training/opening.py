@@ -1,0 +1,95 @@
+"""Finding the run that a command means, and creating or claiming its folder."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+
+from homespun.errors import InputError
+from homespun.files import is_vacant
+from homespun.runs.folder import RUNS, Identity, RunFolder
+from homespun.runs.metrics import read_metrics
+from homespun.runs.models import open_base
+from homespun.settings.schema import ACTIONS, PACE, PLACEMENT, Settings
+from homespun.training.job import Job, contents, prepare, resolve
+
+log = logging.getLogger(__name__)
+
+FREE = ("name", *PLACEMENT, *PACE, *ACTIONS)
+
+
+class Run(ExitStack):
+    """As a context manager, it holds the folder's lock from `claim` or `create` to its exit."""
+
+    def __init__(self, given: Settings) -> None:
+        super().__init__()
+        self.given = given
+        self.recipe = resolve(given, demo=not given.data)
+        self.digests = contents(self.recipe.settings)
+        self.folder = RunFolder(RUNS / self.recipe.settings.name)
+        self.resuming = False
+        if self.recipe.base and self.recipe.base.path.resolve() == self.folder.path.resolve():
+            raise InputError(
+                f"{self.folder.path} is the model to start from, so it cannot be this run too. Use another --name."
+            )
+
+    def claim(self) -> None:
+        """Lock the folder if there is one, and take up its run unless that is to be replaced."""
+        folder = self.folder
+        if folder.exists():
+            self.enter_context(folder.locked())
+            # A run that never took a step has nothing to protect.
+            if not self.given.overwrite and (folder.checkpoints.paths() or any(read_metrics(folder.metrics))):
+                self.attach()
+        elif not (is_vacant(folder.path) or self.given.overwrite):
+            raise InputError(
+                f"{folder.path} exists and is not a run. Use another --name, or --overwrite to move it aside."
+            )
+
+    def attach(self) -> None:
+        """Go on with the run in the folder, if the command agrees with it."""
+        identity = self.folder.identity()
+        base = (
+            open_base(identity)
+            if identity.lora and identity.settings["model"] == self.recipe.settings.model
+            else self.recipe.base
+        )
+        self.recipe, self.resuming = replace(self.recipe, settings=self._continued(identity), base=base), True
+
+    def job(self) -> Job:
+        """No weights are fetched for this, so that a run that does not fit is refused before a download."""
+        return prepare(self.recipe, self.folder if self.resuming else None, weights=False)
+
+    def create(self, job: Job) -> Job:
+        if self.resuming:
+            return job
+        if job.base and job.base.own and job.chat and job.work.network.lora:
+            job = prepare(self.recipe)  # the weights can show that the model's template is unusable
+        identity = job.identity(self.given, self.digests)
+        self.close()  # Windows cannot move a folder in which a lock is open
+        if not is_vacant(self.folder.path):
+            log.info("The old run is now %s", self.folder.set_aside())
+        self.folder.create(identity, job.vocabulary)
+        self.enter_context(self.folder.locked())
+        return job
+
+    def _continued(self, identity: Identity) -> Settings:
+        """A default that the run once resolved stands, even if a later release changes it."""
+        settings, stored = self.recipe.settings, Settings().but(**identity.settings)
+        spoken = (self.given.model_fields_set | set(identity.given)) - {*FREE, *self.digests}
+        changes = [
+            f"{key} was {getattr(stored, key)} and is now {getattr(settings, key)}"
+            for key in Settings.model_fields
+            if key in spoken and getattr(stored, key) != getattr(settings, key)
+        ]
+        # Inputs are compared by content, so they may move.
+        changes += [
+            f"the content of {key} has changed"
+            for key, digest in self.digests.items()
+            if digest != identity.contents.get(key)
+        ]
+        if changes:
+            raise InputError(
+                f"{self.folder.path} holds a different run: {'; '.join(changes)}. "
+                "Undo that to resume it, give this one another --name, or pass --overwrite to move it aside."
+            )
+        return stored.but(**{key: getattr(settings, key) for key in (*FREE, *self.digests)})

@@ -1,0 +1,112 @@
+"""A run on several devices, as one machine's supervisor sees it. The training is done in `worker.py`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from homespun.cluster.layout import Place, choose_engine
+from homespun.cluster.meeting import Card
+from homespun.cluster.supervisor import Supervisor
+from homespun.errors import InputError
+from homespun.files import fingerprint
+from homespun.machine.devices import Device
+from homespun.machine.table import rated_ceiling
+from homespun.planning.plans import Plan, make_plan
+from homespun.planning.tactics import choose_tactics
+from homespun.planning.work import Work
+from homespun.runs.folder import RUNS
+from homespun.settings.schema import PLACEMENT, Settings
+from homespun.training.opening import Run
+from homespun.training.preflight import local_devices, require_room
+from homespun.training.process import Tick, announce
+from homespun.training.signals import deferred_signals
+
+log = logging.getLogger(__name__)
+
+
+def train_spread(given: Settings, place: Place) -> Iterator[Tick]:
+    devices = local_devices(given, place)
+    with (
+        Supervisor(place, devices, given.peer_timeout, given.restarts) as supervisor,
+        Run(given) as run,
+        _marker(supervisor),
+    ):
+        cards = supervisor.agree("met", _shared_settings(run))
+        engine, processes = choose_engine(cards), sum(len(card["devices"]) for card in cards)
+        _refuse_conflicts(given, engine, given.shard)
+        writes = _first_to_see_this_folder(cards) == place.index
+        if writes:
+            run.claim()
+            work = replace((job := run.job()).work, processes=processes, local_steps=given.sync_every > 1)
+            # At its leanest. Whether it needs to be is known only when every machine has planned.
+            can_shard = engine != "ring" and not work.local_steps
+            leanest = replace(work, shards=processes) if can_shard and not _fits(work, devices, job.settings) else work
+            for device in devices:
+                require_room(
+                    run.recipe, leanest, device, _plan(leanest, device, job.settings), run.folder.checkpoints.folder
+                )
+            run.create(job)
+        supervisor.agree("opened", {})
+        run.attach()
+        job = run.job()
+        work = replace(job.work, processes=processes, local_steps=given.sync_every > 1)
+        built = {
+            "the tokenizer": fingerprint(job.vocabulary.key, job.vocabulary.chat_key),
+            "the model": fingerprint(job.config, job.base and job.base.key),
+        }
+        cards = supervisor.agree(
+            "prepared",
+            _shared_settings(run) | built,
+            shard=given.shard or not (given.force or _fits(work, devices, job.settings)),
+        )
+        _refuse_conflicts(given, engine, shard := any(card["shard"] for card in cards))
+        announce(job)
+        log.info("Cluster: %d processes on %s%s.", processes, engine, ", with the layers sharded" if shard else "")
+        task = {"settings": given.given, "writes": writes, "shard": shard}
+        with deferred_signals() as supervisor.signal:
+            yield from (Tick(*tick) for tick in supervisor.results("homespun.training.worker", task))
+
+
+def _plan(work: Work, device: Device, settings: Settings) -> Plan:
+    tactics = choose_tactics(work, device, settings)
+    return make_plan(work, device, tactics, rated_ceiling(device, tactics.precision))
+
+
+def _fits(work: Work, devices: list[Device], settings: Settings) -> bool:
+    return all(_plan(work, device, settings).fits for device in devices)
+
+
+def _shared_settings(run: Run) -> dict[str, Any]:
+    """What must be the same on every machine. Files may lie in different places, so their contents are compared."""
+    own = {"name", "force", "adapter", "profile", *PLACEMENT, *run.digests} | ({"model"} if run.recipe.base else set())
+    return run.recipe.settings.model_dump(exclude=own) | {
+        f"the content of {key}": digest[:12] for key, digest in run.digests.items()
+    }
+
+
+def _refuse_conflicts(given: Settings, engine: str, shard: bool) -> None:
+    if given.sync_every > 1 and given.weight_storage != "float32":
+        raise InputError("sync_every needs weight_storage float32: the outer update works on exact weights.")
+    if shard and engine == "ring":
+        raise InputError("The model must fit each device: shard needs PyTorch on every one, and one operating system.")
+    if shard and (given.sync_every > 1 or given.sample_prompts):
+        raise InputError("sync_every and sample_prompts need a whole model on each device, and this one is sharded.")
+
+
+@contextmanager
+def _marker(supervisor: Supervisor) -> Iterator[None]:
+    """A file by which machines that share a disk recognise it, so that only one of them writes the run."""
+    path = RUNS / f".meeting-{supervisor.meeting.card['nonce']}"
+    RUNS.mkdir(exist_ok=True)
+    path.touch()
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _first_to_see_this_folder(cards: list[Card]) -> int:
+    here = {path.name for path in RUNS.glob(".meeting-*")}
+    return next(index for index, card in enumerate(cards) if f".meeting-{card['nonce']}" in here)

@@ -1,0 +1,66 @@
+"""One device's process in a run on several. Its supervisor has already created the run folder."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from homespun.backends.engine import Engine
+from homespun.cluster.catching_up import catch_up
+from homespun.cluster.outer import LocalSteps
+from homespun.cluster.teams import Replicas, Shards, Team
+from homespun.cluster.workers import Line, serve
+from homespun.machine.devices import Device
+from homespun.settings.schema import Settings
+from homespun.tensors import Array
+from homespun.training.opening import Run
+from homespun.training.process import Process, Tick
+from homespun.units import size
+
+log = logging.getLogger("homespun.training.worker")
+
+
+def work(line: Line) -> Iterator[Tick]:
+    task = line.task
+    first = task["local"] == 0
+    group = line.join()
+    run = Run(Settings(**task["settings"]))
+    run.attach()
+    job, writes = run.job(), task["writes"] and first
+    every = job.settings.sync_every
+    spread = replace(job.work, processes=group.size, shards=group.size if task["shard"] else 1, local_steps=every > 1)
+    checkpoint = catch_up(group, run.folder, writes)
+    if checkpoint and checkpoint.progress.complete:
+        log.log(
+            logging.INFO if first else logging.DEBUG,
+            "%s is already finished. Pass --overwrite to start it over.",
+            run.folder.path,
+        )
+        return
+    process = Process(replace(job, work=spread), Device(**task["device"]), run.folder, checkpoint, writes)
+
+    def team_for(engine: Engine, saved: Mapping[str, Array]) -> Team:
+        if not first:  # from here on, every process would say the same about the team
+            for name in ("homespun.cluster", "homespun.training.loop", "homespun.training.process", log.name):
+                logging.getLogger(name).setLevel(logging.ERROR)
+        latency, speed = group.link()
+        log.info(
+            "Link: %s a second, %.2g ms latency. A step's gradients are %s.",
+            size(speed),
+            1000 * latency,
+            size(4 * spread.trained),
+        )
+        speeds = group.gather_json(process.plan.tokens_per_second)
+        kind = Shards if task["shard"] else LocalSteps if every > 1 else Replicas
+        team = kind(
+            engine, group, list(spread.network.trained), task["labels"], speeds, overlap=task["engine"] != "ring"
+        )
+        if isinstance(team, LocalSteps):
+            team.begin(every, saved)
+        return team
+
+    yield from process.ticks(lambda: line.stop, team_for)
+    group.gather_json(None)  # nobody leaves while another is still saving
+
+
+if __name__ == "__main__":
+    serve(work)

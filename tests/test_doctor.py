@@ -1,0 +1,280 @@
+"""The doctor's rules. Traces that stand for other hardware are synthetic; `benchmarks/doctor.py` has real slowdowns."""
+
+import json
+import random
+import signal
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from support import CPUS, TINY, column, flags, start, train, wait_for_step
+
+import homespun
+from homespun.diagnosis import machines
+from homespun.diagnosis.rules import findings
+from homespun.diagnosis.traces import trace_of
+from homespun.machine import probes
+from homespun.machine.devices import Device
+from homespun.machine.table import Ceiling
+from homespun.runs.metrics import read_metrics
+from homespun.training import monitor
+
+GPU = {"gpu_busy": 0.99, "gpu_memory_busy": 0.5, "gpu_used_bytes": 23e9, "gpu_total_bytes": 24e9}
+GPU |= {"gpu_clock": 2400, "gpu_top_clock": 2500, "gpu_throttle": 0x4}  # the power cap is normal at full load
+
+
+def synthetic(step=lambda n: {}, reading=lambda n: {}, extra=(), seed=0):
+    """A hundred steps of about a second."""
+    rng = random.Random(seed)
+    settings = {"batch_size": 8, "optimizer": "muon", "sync_every": 1}
+    events = [
+        {"kind": "start", "step": 0, "settings": settings, "steps": 100, "threads": 4, "processes": 1, "sharded": False}
+    ]
+    for n in range(1, 101):
+        facts = {"data": 0.01, "passes": rng.uniform(0.8, 1.0), "exchange": 0, "update": 0.1, "padding": 50}
+        facts |= {"tokens": 1000, "own_tokens": 1000, "memory_bytes": 20e9, "shapes": n} | step(n)
+        events.append(
+            {"kind": "step", "step": n, "seconds": sum(facts[key] for key in ("data", "passes", "exchange", "update"))}
+            | facts
+        )
+        events.append(
+            {"kind": "readings", "step": n, "time": n, "cpu_seconds": 4 * n, "cores": 8, "machine_cpu_seconds": 5 * n}
+            | GPU
+            | reading(n)
+        )
+    return trace_of("synthetic", [*events, *extra])
+
+
+def team(seconds, exchange=(0.01, 0.01), tokens=(500, 500)):
+    return lambda n: {"device_seconds": seconds, "device_exchange": exchange, "device_tokens": tokens}
+
+
+SYNTHETIC = [
+    ("memory-spill", {"step": lambda n: {"memory_bytes": 27e9}}),
+    ("memory-spill", {"reading": lambda n: {"gpu_memory_busy": 0.02}}),
+    ("memory-spill", {"reading": lambda n: {"swap_in_bytes": n * 2e8}}),
+    ("memory-growth", {"step": lambda n: {"memory_bytes": 3e9 + n * 1e8}}),
+    ("throttled", {"reading": lambda n: {"gpu_throttle": 0x40, "gpu_clock": 1100}}),
+    ("throttled", {"reading": lambda n: {"thermal_pressure": 2}}),
+    ("throttled", {"reading": lambda n: {"power_mode": 1}}),
+    ("contention", {"reading": lambda n: {"cpu_seconds": 2 * n, "cpu_wait_seconds": 2 * n}}),
+    ("contention", {"reading": lambda n: {"cpu_seconds": 2 * n, "machine_cpu_seconds": 8 * n}}),
+    ("data-starved", {"step": lambda n: {"data": 0.7}}),
+    ("padding", {"step": lambda n: {"padding": 900}}),
+    ("optimizer-overhead", {"step": lambda n: {"update": 1.5}}),
+    ("straggler", {"step": team((0.3, 0.9))}),
+    ("straggler", {"step": team((0.9, 0.0), tokens=(1000, 0))}),
+    ("network-bound", {"step": lambda n: team((0.9, 0.9), (2.0, 2.0))(n) | {"exchange": 2.0}}),
+    ("slept", {"extra": [{"kind": "sleep", "step": 40, "seconds": 9000}]}),
+    ("validation-overhead", {"extra": [{"kind": "validation", "step": n, "seconds": 5} for n in range(0, 100, 10)]}),
+    ("checkpoint-overhead", {"extra": [{"kind": "save", "step": n, "seconds": 5} for n in range(0, 100, 10)]}),
+]
+
+
+@pytest.mark.parametrize(("cause", "fault"), SYNTHETIC, ids=[cause for cause, _ in SYNTHETIC])
+def test_each_cause_on_a_synthetic_trace(cause, fault):
+    [finding] = findings(synthetic(**fault))
+    assert finding.cause == cause
+    assert any(character.isdigit() for character in finding.evidence) and finding.fix
+
+
+def test_healthy_synthetic_traces_get_none():
+    settling = {"step": lambda n: {"memory_bytes": min(n, 10) * 1e9} | team((0.85, 0.9))(n)}
+    assert not any(findings(synthetic(seed=seed, **settling)) for seed in range(10))
+
+
+def test_the_costliest_comes_first():
+    trace = synthetic(lambda n: {"data": 0.5}, extra=[{"kind": "sleep", "step": 3, "seconds": 70}])
+    assert [finding.cause for finding in findings(trace)] == ["slept", "data-starved"]
+
+
+def test_a_machine_with_an_idle_card_or_the_reference_blas(monkeypatch):
+    def causes(name, flops=1e11):
+        return list(machines.device_findings(Device(name, "", "torch", "cpu", 0), Ceiling(flops, 1, 1), "float32"))
+
+    monkeypatch.setattr(machines, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(machines, "nvidia_cards", lambda: 0)
+    assert causes("cpu") == causes("mlx:cpu") == []
+    assert [finding.cause for finding in causes("mlx:cpu", 2e9)] == ["slow-blas"]
+    monkeypatch.setattr(machines, "nvidia_cards", lambda: 1)
+    monkeypatch.setattr("torch.version.cuda", None)
+    assert (causes("cpu")[0].cause, "pip install" in causes("cpu")[0].fix) == ("wrong-device", True)
+    monkeypatch.setattr(machines, "under_rosetta", lambda: True)
+    assert "Rosetta" in causes("cpu")[0].evidence
+
+
+def test_probes_read_made_up_tools_and_survive_broken_ones(monkeypatch):
+    outputs = {
+        "sysctl": "2\n",
+        "notifyutil": "com.apple.system.thermalpressurelevel 1\n",
+        "pmset": " lowpowermode         1\n",
+        "ioreg": "",
+    }
+    monkeypatch.setattr(probes, "command_output", lambda command: outputs[command.split()[0]])
+    assert probes.mac_readings() == {"memory_pressure": 2, "thermal_pressure": 1, "power_mode": 1}
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert "cpu_seconds" in probes.take_readings("some-card")
+
+
+@pytest.mark.cuda
+def test_a_real_card_gives_readings():
+    from homespun.machine.devices import find_device
+
+    assert GPU.keys() <= probes.take_readings(find_device("cuda:0").serial).keys()
+
+
+@pytest.mark.metal
+def test_a_real_mac_gives_readings():
+    assert {"memory_pressure", "thermal_pressure", "gpu_percent"} <= probes.take_readings().keys()
+
+
+@pytest.mark.parametrize("device", CPUS)
+def test_a_run_accounts_for_its_time(device, cli):
+    train(device=device, eval_every=2)
+    steps = [event for event in read_metrics(Path("runs/run/health.jsonl")) if event["kind"] == "step"]
+    assert [event["step"] for event in steps] == [1, 2, 3, 4, 5, 6]
+    assert all(0 < event["data"] + event["passes"] + event["update"] <= event["seconds"] + 1e-5 for event in steps)
+    [run] = json.loads(cli("doctor", "run", "--json")[1])["runs"]
+    assert run["tokens_per_second"] == pytest.approx(5 * 128 / sum(column(key="seconds")[1:]), rel=0.01)
+    assert run["seconds"]["validation"] == pytest.approx(sum(column(key="val_seconds")[:-1]), abs=1e-4)
+    assert run["ceiling"]["phases"]["passes"]["bound"] == ("launch overhead" if device == "cpu" else "compute")
+    assert "Ceiling" in cli("doctor", "run")[1]
+
+
+def test_a_suspended_live_run():
+    process = start("train", *flags(**TINY | {"device": "mlx:cpu", "steps": 10**5}, name="run"))
+    try:
+        wait_for_step(process, 5)
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(3)
+        process.send_signal(signal.SIGCONT)
+        wait_for_step(process, len(column()) + 3)
+        [finding] = [finding for finding in homespun.doctor("run").findings if finding.cause == "slept"]
+    finally:
+        process.kill()
+    assert finding.seconds_lost > 2.5 > max(column(key="seconds"))
+    assert "slept at step" in homespun.plot("run", out_path="run.svg").read_text()
+
+
+def test_train_warns_once(monkeypatch, caplog):
+    from homespun.data.text import Text
+
+    step = Text.step
+    monkeypatch.setattr(monitor, "REVIEW", 0)
+    monkeypatch.setattr(Text, "step", lambda *arguments: time.sleep(0.3) or step(*arguments))
+    train()
+    assert caplog.text.count("data-starved") == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "trace", "operator"), [("cpu", "trace.json", "aten::"), ("mlx:cpu", "graph.dot", "Matmul")]
+)
+def test_profile(device, trace, operator):
+    train("plain", device=device), train(device=device, profile=True)
+    assert (
+        operator in Path("runs/run/profile", trace).read_text()
+        and operator in Path("runs/run/profile/table.txt").read_text()
+    )
+    assert column() == column("plain")
+
+
+def test_two_of_our_runs():
+    train("short"), train("long", seq_len=64)
+    report = homespun.doctor("short", "long")
+    assert (report.comparison.changed["seq_len"], report.comparison.tokens_per_step_ratio) == ([32, 64], 2)
+    assert "--seq-len 32" in next(each.fix for each in report.findings if each.cause == "more-tokens-per-example")
+
+
+def llama_factory(name, seconds, tokens, **settings):
+    """A log with a line every ten steps."""
+    Path(name).mkdir()
+    usual = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "output_dir": name}
+    Path(name, "sft.yaml").write_text(yaml.safe_dump(usual | settings))
+    with Path(name, "trainer_log.jsonl").open("w") as file:
+        for line in range(1, len(seconds) + 1):
+            row = {"current_steps": 10 * line, "total_steps": 900, "loss": 1.0, "total_tokens": line * 80 * tokens}
+            file.write(json.dumps(row | {"elapsed_time": str(timedelta(seconds=sum(seconds[:line])))}) + "\n")
+    return name
+
+
+def test_a_sleep_in_another_trainers_log_but_not_a_lasting_slowdown():
+    report = homespun.doctor(llama_factory("night", [50, 40, 41, 39, 100_040, 40, 42, 38], 500))
+    [finding] = report.findings
+    assert (finding.cause, finding.basis, finding.step) == ("slept", "inferred", 50)
+    assert report.runs[0].tokens_per_second == pytest.approx(1000, rel=0.05)
+    assert report.runs[0].unknown
+    [finding] = homespun.doctor(llama_factory("collapse", [40] * 6 + [900] * 6, 500)).findings
+    assert finding.cause == "memory-spill"
+
+
+def test_a_pair_of_logs():
+    first = llama_factory("first", [40, 42, 39, 41], 500, cutoff_len=512)
+    report = homespun.doctor(first, llama_factory("second", [900, 1000, 950], 1000, cutoff_len=4096, eval_steps=200))
+    assert [finding.cause for finding in report.findings] == ["memory-spill", "more-tokens-per-example"]
+    assert report.comparison.tokens_per_example_ratio == 2
+    assert "cutoff_len: 512" in report.findings[0].fix
+    assert "Evaluation is not the cause" in report.comparison.explanation[-1]
+    honest = homespun.doctor(first, llama_factory("third", [90, 92, 91], 1000, cutoff_len=4096))
+    assert [finding.cause for finding in honest.findings] == ["more-tokens-per-example"]
+
+
+def test_a_log_that_the_transformers_trainer_wrote():
+    import transformers
+    from support import reference_model
+
+    rows = [{"input_ids": list(range(16)), "labels": list(range(16))}] * 8
+    options = {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 1, "include_num_input_tokens_seen": "all"}
+    arguments = transformers.TrainingArguments("theirs", max_steps=6, use_cpu=True, report_to="none", **options)
+    trainer = transformers.Trainer(reference_model(), arguments, train_dataset=rows, eval_dataset=rows)
+    trainer.train()
+    [run] = homespun.doctor("theirs").runs
+    assert (run.trainer, run.steps) == ("transformers", 6)
+    assert run.tokens_per_second * run.seconds_per_step == pytest.approx(128)
+    assert run.seconds["validation"] == pytest.approx(
+        sum(row.get("eval_runtime", 0) for row in trainer.state.log_history)
+    )
+
+
+def test_mlx_lms_console_old_and_new(capsys):
+    from mlx_lm.cli_ui import TrainUI
+
+    with TrainUI(60) as console:
+        for step in range(10, 61, 10):
+            console.report_val(step, 2.0, 15.0), console.report_train(step, 2.0, 1200.0, step * 2400)
+    Path("new.log").write_text(capsys.readouterr().out, encoding="utf-8")
+    lines = []
+    for step in range(10, 121, 10):  # a report after a validation was once timed over one step, not ten
+        lines += [f"Iter {step}: Val loss 2.100, Val took 30.000s"] * (step % 20 == 0)
+        rate = 0.5 if step % 20 else 5.0
+        lines += [
+            f"Iter {step}: Train loss 2.0, Learning Rate 1.000e-05, It/sec {rate}, "
+            f"Tokens/sec {rate * 2400}, Peak mem 3.1 GB"
+        ]
+    Path("old.log").write_text("\n".join(lines))
+    for name in ("new.log", "old.log"):
+        report = homespun.doctor(name)
+        assert report.runs[0].tokens_per_second == pytest.approx(1200)
+        assert [finding.cause for finding in report.findings] == ["validation-overhead"]
+        assert "--steps-per-eval" in report.findings[0].fix
+
+
+def test_mlx_pretrains_log():
+    lines = (f"Step {step}: loss=5.0e+00 | tok/s=2.50K | toks=500 | lr=1e-2\n" for step in range(40))
+    Path("log.txt").write_text("Total steps: 100\n" + "".join(lines))
+    report = homespun.doctor(".")
+    assert (report.findings, report.runs[0].trainer, report.runs[0].tokens_per_second) == (
+        [],
+        "mlx-pretrain",
+        pytest.approx(2500),
+    )
+
+
+def test_the_machine_and_what_is_no_log(cli):
+    status, out, _ = cli("doctor", "--json")
+    assert status == 0 and all(row["flops_per_second"] > 0 < row["budget_bytes"] for row in json.loads(out)["devices"])
+    assert {"cpu", "mlx:cpu"} <= {row["device"] for row in json.loads(out)["devices"]}
+    assert cli("doctor", "corpus.jsonl")[0] == cli("doctor", "absent")[0] == 2
