@@ -10,6 +10,7 @@ corpus    preparing a corpus ten times as large.
 import argparse
 import gzip
 import json
+import os
 import random
 import statistics
 import tempfile
@@ -177,5 +178,7 @@ if __name__ == "__main__":
     parser.add_argument("--uses", nargs="+", choices=["fit", "test"], default=["fit", "test"])
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
-    for name in args.parts:
-        parts[name](args)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["HOMESPUN_CACHE"] = cache  # so that the ceilings are timed in this run
+        for name in args.parts:
+            parts[name](args)

@@ -209,6 +209,22 @@ def test_it_listens_on_loopback_alone(devices, launch):
     assert connections and all(each.laddr.ip.endswith("127.0.0.1") for each in connections)
 
 
+def test_a_model_that_fits_no_device_is_sharded(caplog):
+    settings = {
+        "layers": 24,
+        "width": 256,
+        "mlp_width": 1536,
+        "steps": 1,
+        "optimizer": "adamw",
+        "device": "cpu,cpu",
+        "precision": "float32",
+    }
+    whole = homespun.plan(**TINY | settings | {"device": "cpu"}).peak_bytes
+    caplog.set_level("INFO")
+    train(**settings, memory_limit=whole + 10**7)
+    assert "with the layers sharded" in caplog.text
+
+
 def test_local_steps_learn_and_keep_their_outer_state():
     settings = RUN | {"steps": 42, "sync_every": 5, "eval_every": 8, "batch_size": 8}
     train("alone", **settings), train(**settings, device="mlx:cpu,mlx:cpu")

@@ -135,7 +135,8 @@ def test_back_ends_and_passes_agree(method, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_qlora_with_dropout_equals_eager(device):
-    write_model(num_hidden_layers=1)
+    write_model()
+    torch._dynamo.reset(), torch._dynamo.utils.counters.clear()
     settings = {
         "method": "qlora",
         "lora_dropout": 0.3,
@@ -146,6 +147,9 @@ def test_compiled_qlora_with_dropout_equals_eager(device):
     }
     tune("eager", **settings), tune("compiled", **settings, compile="on", device=device)
     np.testing.assert_allclose(column("compiled"), column("eager"), atol=1e-4)
+    if device == "cpu":  # the trial of the compiler, and the two halves of a layer for every layer and length
+        counts = torch._dynamo.utils.counters
+        assert (counts["stats"]["unique_graphs"], len(counts["graph_break"])) == (3, 0)
 
 
 @pytest.mark.parametrize("device", CPUS)

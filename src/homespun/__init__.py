@@ -4,11 +4,11 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from homespun.errors import HomespunError, InputError
+from homespun.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from homespun.api import doctor, eval, export, generate, plan, plot, preview, tokenizer, train
 
-__version__ = "0.1.0"
 __all__ = [
     "HomespunError",
     "InputError",

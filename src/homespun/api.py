@@ -16,7 +16,6 @@ from homespun.diagnosis.reports import Report, examine_cluster, examine_machine,
 from homespun.errors import InputError
 from homespun.exporters.checked import write_export
 from homespun.files import new_folder, require_vacant
-from homespun.machine.devices import find_device
 from homespun.planning.inference import load_engine
 from homespun.planning.plans import Plan
 from homespun.runs.folder import RUNS, RunFolder
@@ -27,7 +26,7 @@ from homespun.settings.reading import read_settings, read_yaml
 from homespun.settings.schema import PlanRequest, PreviewRequest, Request
 from homespun.training.forecast import plan_job
 from homespun.training.job import resolve, run_name
-from homespun.training.preflight import local_devices
+from homespun.training.preflight import budgeted_device, local_devices
 from homespun.training.previews import Preview, preview_job
 from homespun.training.run import Trained, run_training, summary
 
@@ -59,7 +58,7 @@ def plan(*, hardware: str | None = None, link: str | None = None, **settings: An
 
 
 @_takes(PreviewRequest)
-def preview(*, examples: int = 5, **settings: Any) -> Preview:
+def preview(*, examples: int = 20, **settings: Any) -> Preview:
     """The first examples as they would be trained on, and what became of every row."""
     if examples < 0:
         raise InputError(f"examples cannot be {examples}: it should be 0 or more.")
@@ -148,10 +147,14 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     checkpoint: str | int = "last",
     device: str = "auto",
+    memory_limit: str | int | None = None,
 ) -> Path:
     """Write a merged model or an adapter, checked against the trained model. `out_path` must be new or empty."""
     path = Path(out_path).expanduser()
-    write_export(open_model(run, checkpoint), path, format, dtype, find_device(device))
+    folder = RunFolder.find(run)
+    limit = memory_limit or (folder and folder.identity().settings["memory_limit"])
+    settings = read_settings({"device": device, "memory_limit": limit})
+    write_export(open_model(run, checkpoint), path, format, dtype, budgeted_device(settings))
     return path
 
 

@@ -1,10 +1,15 @@
 """A local folder, or a Hugging Face repository brought into the local cache."""
 
+import logging
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from homespun.errors import InputError
+
+log = logging.getLogger(__name__)
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 INDEX = "model.safetensors.index.json"
@@ -31,8 +36,10 @@ def _download(name: str, files: Sequence[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
+    # Only the command line turns notices on, and only weights take long enough to need a bar.
+    watched = log.isEnabledFor(logging.INFO) and sys.stderr.isatty() and files == WEIGHT_FILES
     try:
-        with disable_progress_bars():
+        with nullcontext() if watched else disable_progress_bars():
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
     except errors.GatedRepoError:
         raise InputError(

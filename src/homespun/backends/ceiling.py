@@ -29,14 +29,13 @@ def measure(device: Device, precision: str) -> Ceiling:
 
 
 def _seconds(work: Work) -> float:
-    """The median of a tenth of a second's tries, after one to warm up."""
-    work()
+    """The best of many tries: another program can only make one slower."""
     times: list[float] = []
-    while len(times) < 3 or sum(times) < 0.1:
+    while len(times) < 3 or sum(times) < 0.15:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return sorted(times)[len(times) // 2]
+    return min(times)
 
 
 def _torch(device: Device, precision: str, side: int, count: int) -> tuple[Work, Work, Work]:

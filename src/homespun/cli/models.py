@@ -133,6 +133,7 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     checkpoint: Checkpoint = "last",
     device: Device = "auto",
+    memory_limit: str | None = None,
     json: Json = False,
 ) -> None:
     """Write a model for other tools, and check that it gives the trained model's output.
@@ -141,8 +142,14 @@ def export(
         out_path: A new or empty folder.
         format: hf and mlx both write a merged model that transformers and mlx-lm load. adapter is for peft.
         dtype: The type of a merged model's weights.
+        memory_limit: The most that the check may take. The default is the run's.
     """
-    _say_path(homespun.export(run, out_path, format=format, dtype=dtype, checkpoint=checkpoint, device=device), json)
+    _say_path(
+        homespun.export(
+            run, out_path, format=format, dtype=dtype, checkpoint=checkpoint, device=device, memory_limit=memory_limit
+        ),
+        json,
+    )
 
 
 def tokenizer(

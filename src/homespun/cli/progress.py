@@ -13,7 +13,7 @@ from rich.table import Column
 
 from homespun.cli.terminal import tell
 from homespun.runs.metrics import Record
-from homespun.training.run import Tick
+from homespun.training.process import Tick
 from homespun.units import duration, size
 
 LINE_GAP = 10.0  # seconds between plain lines

@@ -31,7 +31,9 @@ def train(*, json: Json = False, **settings: Any) -> None:
     if not given.data:
         from homespun.data.demo import PROMPT
 
-        sample = homespun.generate(result.path, PROMPT, max_tokens=120, min_p=0.05, seed=0, device=given.device)
+        sample = homespun.generate(
+            result.path, PROMPT, max_tokens=120, min_p=0.05, seed=0, device=given.device.partition(",")[0]
+        )
         say(f"\nA sample:\n\n{PROMPT}{sample}")
     name = shlex.quote(result.name)
     prompt = "" if folder.identity().chat else " --prompt The" if given.data else " --prompt class"
@@ -82,13 +84,13 @@ def plan(*, hardware: str | None = None, link: str | None = None, json: Json = F
 
 
 @with_settings
-def preview(*, examples: int = 5, json: Json = False, **settings: Any) -> None:
+def preview(*, examples: int | None = None, json: Json = False, **settings: Any) -> None:
     """Show exactly what would be trained on, and which rows are cut or dropped.
 
     Args:
-        examples: How many to show.
+        examples: How many to show. Default: 3, or 20 with --json.
     """
-    result = homespun.preview(examples=examples, **settings)
+    result = homespun.preview(examples=(20 if json else 3) if examples is None else examples, **settings)
     if json:
         return say_json(result)
     for place, example in enumerate(result.examples, 1):

@@ -21,6 +21,7 @@ from homespun.machine.devices import import_mlx
 from homespun.tensors import Array
 
 PIECE = 2**21  # values in one collective, so that even on a slow link each ends well within the time-out
+PATIENCE = 10  # time-outs allowed for what may rightly be slow, such as compiling, saving or a sharded pass
 
 
 class PeerLost(HomespunError):
@@ -30,11 +31,17 @@ class PeerLost(HomespunError):
 class Group(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.waiting_since: float | None = None  # for the watchdog, as a collective has no time-out of its own
+        self.began: tuple[float, float] | None = None
+
+    @property
+    def waited(self) -> float:
+        """For the watchdog, as a collective has no time-out of its own. A slow one's clock runs slowly."""
+        began = self.began
+        return (time.monotonic() - began[0]) / began[1] if began else 0.0
 
     @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self.waiting_since = time.monotonic()
+    def waiting(self, slow: bool = False) -> Iterator[None]:
+        self.began = (time.monotonic(), PATIENCE if slow else 1)
         try:
             yield
         except RuntimeError as error:
@@ -42,7 +49,7 @@ class Group(ABC):
                 raise
             raise PeerLost(str(error).strip().partition("\n")[0]) from None
         finally:
-            self.waiting_since = None
+            self.began = None
 
     def sum(self, values: Array) -> Array:
         """In place, for a flat float32 or int32 array. Every process gets the same bits."""
@@ -124,7 +131,8 @@ class TorchGroup(Group):
         import torch.distributed as dist
 
         super().__init__(rank, len(addresses))
-        self.torch, self.dist = torch, dist
+        self.torch: Any = torch
+        self.dist: Any = dist
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, _interface(addresses[rank].ip))
         if device.startswith("cuda"):
@@ -133,7 +141,7 @@ class TorchGroup(Group):
         with self.waiting():
             # Left to itself, the store would listen on every interface.
             listener = socket.create_server(addresses[0]).detach() if rank == 0 else None
-            store = dist.TCPStore(*addresses[0], self.size, rank == 0, never, master_listen_fd=listener)
+            store = self.dist.TCPStore(*addresses[0], self.size, rank == 0, never, master_listen_fd=listener)
             backend = "cpu:gloo,cuda:nccl" if engine == "nccl" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=self.size, timeout=never)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-import homespun
+from homespun.cluster.groups import PATIENCE
 from homespun.cluster.layout import Address, Place, choose_engine, engine_addresses, loopback_addresses
 from homespun.cluster.meeting import BEAT, FRESH, Card, Meeting
 from homespun.cluster.workers import LOST, Message, Worker
@@ -16,11 +16,12 @@ from homespun.errors import HomespunError, InputError, Stopped
 from homespun.files import fingerprint
 from homespun.machine.devices import Device, installed
 from homespun.units import duration
+from homespun.version import __version__
 
 log = logging.getLogger(__name__)
 
 STAGES = ("met", "opened", "prepared", "ready", "running")
-PATIENCE = 10  # time-outs for which others wait on a process that is alive but busy, as when it compiles or saves
+
 REJOIN = 30  # time-outs for which a lost machine is waited for
 STOPS = range(129, 160)  # the exit statuses of a worker that saved and stopped on a signal
 
@@ -35,6 +36,7 @@ class Supervisor:
             "cards": [device.serial for device in devices if device.serial],
         }
         self.meeting = Meeting(place.hosts, place.index, card | {"system": sys.platform, "mlx": installed("mlx")})
+        self.looked = time.monotonic()
         self.signal: Callable[[], int] = lambda: 0  # the number of a signal that has come
 
     def __enter__(self) -> "Supervisor":
@@ -47,7 +49,7 @@ class Supervisor:
 
     def agree(self, stage: str, same: Mapping[str, Any], limit: float | None = None, **card: Any) -> list[Card]:
         """Wait until every machine has reached `stage`, and refuse if they differ in `same`."""
-        same = {"the Homespun version": homespun.__version__, "hosts": list(map(str, self.place.hosts)), **same}
+        same = {"the Homespun version": __version__, "hosts": list(map(str, self.place.hosts)), **same}
         self.meeting.update(stage=stage, **{f"same-{stage}": same}, **card)
         cards = self._wait(stage, limit)
         first, *others = (each[f"same-{stage}"] for each in cards)
@@ -66,7 +68,7 @@ class Supervisor:
     def results(self, module: str, task: Message) -> Iterator[Any]:
         """Run `module` on each device, again after each fault, and yield what this machine's first worker yields."""
         for attempt in range(self.restarts + 1):
-            self.meeting.update(stage="ready", token=secrets.token_hex(8), fault=None)
+            self.meeting.update(stage="ready", token=secrets.token_hex(8), fault=None, waits={})
             cards = self._wait("ready", REJOIN * self.timeout if attempt else None)
             fault = yield from self._attempt(module, task, cards)
             if fault is None:
@@ -111,44 +113,29 @@ class Supervisor:
         self.meeting.update(stage="running", attempt=fingerprint([card["token"] for card in cards]))
         inbox: queue.Queue[tuple[Worker, Message]] = queue.Queue()
         workers: list[Worker] = []
-        stop, ended = None, None
         try:
             for own in self._tasks(cards):
                 workers.append(Worker(module, task | own, inbox))
-            looked = time.monotonic()
+            asked = 0  # the signal that has been passed on
             while True:
-                statuses = [worker.status for worker in workers]
-                try:
-                    worker, message = inbox.get(timeout=0.05)
+                statuses = [worker.status for worker in workers]  # before their last messages are read
+                for worker, message in (inbox.get() for _ in range(inbox.qsize())):
                     if "log" in message:
                         log.log(message["level"], "%s", message["log"])
                     elif worker is workers[0]:
                         yield message["result"]
-                    continue
-                except queue.Empty:
-                    pass
-                if stop is None and self.signal():
-                    stop = Stopped(self.signal())
-                    for worker in workers:
-                        worker.send({"stop": self.signal()})
                 if set(statuses) == {0}:
                     return None
                 if all(status in STOPS for status in statuses):
-                    raise stop or Stopped((statuses[0] or 0) - 128)
-                if time.monotonic() - looked > FRESH:  # this machine slept, so silence until now proves nothing
-                    ended, quiet_from = None, time.monotonic()
+                    raise Stopped(asked or (statuses[0] or 0) - 128)
+                if not asked and (asked := self.signal()):
                     for worker in workers:
-                        worker.heard = quiet_from
-                looked = time.monotonic()
-                ended = ended or (looked if LOST in statuses else None)
-                # A worker that lost its peer does not know which; give the one who does a moment to say.
-                fault = self._fault(workers, statuses, cards) or (
-                    ended and looked - ended > FRESH + 2 and self._silent(cards, FRESH)
-                )
-                if fault:
-                    if stop:
-                        raise stop
+                        worker.send({"stop": asked})
+                if fault := self._fault_here(workers, statuses) or self._fault_elsewhere(workers, cards):
+                    if asked:
+                        raise Stopped(asked)
                     return fault
+                time.sleep(0.1)
         finally:
             for worker in workers:
                 worker.end()
@@ -173,45 +160,43 @@ class Supervisor:
                 "threads": device.threads,
             }
 
-    def _fault(self, workers: list[Worker], statuses: list[int | None], started: list[Card]) -> str | None:
+    def _fault_here(self, workers: list[Worker], statuses: list[int | None]) -> str | None:
         now = time.monotonic()
+        suspended, self.looked = now - self.looked > FRESH, now
         for worker, status in zip(workers, statuses, strict=True):
             if status in (1, 2) and worker.error:
                 raise (InputError if status == 2 else HomespunError)(worker.error)
             if status not in (None, 0, LOST, *STOPS):
                 return f"{worker.label} died (status {status}){worker.last_words()}"
+            if suspended:  # the whole machine slept, so its silence proves nothing
+                worker.heard = now
             if status is None and now - worker.heard > self.timeout:
                 return f"{worker.label} is frozen: no sign of life for {duration(self.timeout)}"
+        return None
+
+    def _fault_elsewhere(self, workers: list[Worker], started: list[Card]) -> str | None:
         self.meeting.update(waits={worker.label: worker.waiting for worker in workers})
         cards = self.meeting.cards()
         self._pass_on_errors(cards)
+        # A worker that lost its peer does not know which. The peer's supervisor gets a moment to say, or to be missed.
+        broken = any(worker.status == LOST and time.monotonic() - worker.heard > FRESH + 2 for worker in workers)
+        limit = FRESH if broken else self.timeout
+        # All news comes through host 0, so it is looked at first.
         for index, (card, before) in enumerate(zip(cards, started, strict=True)):
-            if card and card.get("fault") and card.get("token") == before["token"]:
-                return str(card["fault"])
-            if card and card.get("token") != before["token"]:
+            if card is None or card.get("token") != before["token"]:
                 return f"{self.meeting.name(index)} started again"
-        if silent := self._silent(started, self.timeout, certain=True):
-            return silent
+            if card.get("fault"):
+                return str(card["fault"])
+            if card["age"] > limit and (broken or not card.get("left")):
+                return f"{self.meeting.name(index)} has not answered for {duration(card['age'])}"
+        if broken:
+            return "The connection between the processes broke"
         waits = {label: seconds for card in cards if card for label, seconds in card.get("waits", {}).items()}
         if min(waits.values()) > self.timeout and len(waits) == sum(len(card["devices"]) for card in started):
             return f"The processes have all waited on each other for {duration(self.timeout)}"
-        if max(waits.values()) > PATIENCE * self.timeout:
-            return (
-                f"{min(waits, key=waits.__getitem__)} has kept the others "
-                f"waiting for {duration(PATIENCE * self.timeout)}"
-            )
+        if (longest := max(waits.values())) > PATIENCE * self.timeout:
+            return f"{min(waits, key=waits.__getitem__)} has kept the others waiting for {duration(longest)}"
         return None
-
-    def _silent(self, started: list[Card], seconds: float, certain: bool = False) -> str | None:
-        """Names the first host that has not been heard from. All news comes through host 0, so it is first."""
-        for index, card in enumerate(self.meeting.cards()):
-            if card is None or (card["age"] > seconds and not (certain and card.get("left"))):
-                return (
-                    f"{self.meeting.name(index)} has not answered for {duration(seconds)}"
-                    if card or not certain
-                    else None
-                )
-        return None if certain else "The connection between the processes broke"
 
 
 def _reached(card: Card | None, stage: str, tokens: str) -> bool:

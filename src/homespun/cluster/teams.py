@@ -120,7 +120,7 @@ class Replicas(Team):
         self.engine.wait()
         computed = elapsed()
         self._exchange()
-        with self.group.waiting():
+        with self.group.waiting(slow=True):
             loss, norm = self.engine.gradients()
         tokens = sum(len(example.inputs) for example in mine)
         rows = self.group.gather(np.array([loss, norm, tokens, computed, elapsed() - computed]))
@@ -158,7 +158,7 @@ class Replicas(Team):
 
     def _exchange(self) -> None:
         if self.overlap:
-            with self.group.waiting():
+            with self.group.waiting(slow=True):
                 self.engine.finish_sending()
         else:
             self._rewrite(
@@ -195,7 +195,7 @@ class Replicas(Team):
         tokens, seconds, exchange = np.median(self.history, axis=0)
         # The slowest process waits for nobody, so its exchange time is the link's.
         computing, exchanging, best = seconds.max(), exchange.min(), int(self.speeds.rates.argmax())
-        for rank in np.flatnonzero(tokens == 0):
+        for rank in np.flatnonzero(tokens == 0).tolist():
             log.warning(
                 "%s gets no share of a batch, and only slows the run. Leave it out, or raise --batch-size.",
                 self.labels[rank],
@@ -232,7 +232,7 @@ class Shards(Replicas):
         return [example for example, owner in zip(examples, owners, strict=True) if owner == self.group.rank]
 
     def accumulate(self, batch: Batch, scale: float, last: bool) -> None:
-        with self.group.waiting():
+        with self.group.waiting(slow=True):
             self.engine.accumulate(batch, scale)
 
     def settle(self) -> None:

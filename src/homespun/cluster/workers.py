@@ -117,8 +117,7 @@ class Line(logging.Handler):
 
     def _beat(self) -> None:
         while True:
-            since = self.group and self.group.waiting_since
-            self.send(waiting=time.monotonic() - since if since else 0.0)
+            self.send(waiting=self.group.waited if self.group else 0.0)
             time.sleep(HEARTBEAT)
 
 

@@ -108,7 +108,7 @@ def _evaluation(trace: Trace, changed: dict[str, list[Any]]) -> list[str]:
             else ""
         )
         return [f"Evaluation is not the cause: none had run by step {trace.spans[-1].step}{due}."]
-    if all(seconds is not None for _, seconds in trace.validations):
+    if all(seconds for _, seconds in trace.validations):
         spent = trace.awake_seconds - trace.training_seconds - sum(seconds for _, seconds in trace.saves)
         verdict = "is not the cause: it" if spent < 0.1 * trace.awake_seconds else "matters: it"
         return [f"Evaluation {verdict} took {duration(spent)} of {duration(trace.awake_seconds)}."]

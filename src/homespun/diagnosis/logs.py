@@ -57,7 +57,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     """The YAML file beside the log, with nested keys joined by dots."""
 
     def flat(values: dict[Any, Any], prefix: str, depth: int) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for key, value in values.items():
             found |= (
                 flat(value, f"{prefix}{key}.", depth - 1)
@@ -96,11 +96,9 @@ def _llama_factory(trace: Trace, text: str) -> Trace:
             float(part) * 60**place for place, part in enumerate(clock.split(":")[::-1])
         )
         if "eval_loss" in row:  # its length is known only if a training line has the same step
-            took = (
-                max(seconds - paused - points[-1][1], 0) if points and points[-1][0] == row["current_steps"] else None
-            )
+            took = max(seconds - paused - points[-1][1], 0) if points and points[-1][0] == row["current_steps"] else 0
             trace.validations.append((row["current_steps"], took))
-            paused += took or 0
+            paused += took
         elif "loss" in row:
             points.append((row["current_steps"], seconds - paused, row.get("total_tokens")))
     _from_totals(trace, points)
@@ -123,7 +121,7 @@ def _hugging_face(trace: Trace, text: str) -> Trace:
     for row in history:
         if "train_runtime" in row:  # on every line if tokens are counted, and otherwise on the last alone
             paused = sum(
-                took or 0
+                took
                 for step, took in trace.validations
                 if step < row["step"] or (step == row["step"] and "loss" not in row)
             )
@@ -202,7 +200,7 @@ def _mlx_pretrain(trace: Trace, text: str) -> Trace:
     _from_totals(trace, points[:: max(1, len(points) // 12)])
     trace.trainer, trace.validations = (
         "mlx-pretrain",
-        [(int(step), None) for step in re.findall(r"Step (\d+) validation", text)],
+        [(int(step), 0) for step in re.findall(r"Step (\d+) validation", text)],
     )
     trace.steps = int(found[1]) if (found := re.search(r"Total steps: (\d+)", text)) else None
     trace.examples_per_step = trace.settings.get("training.hyperparameters.batch_size")

@@ -90,7 +90,7 @@ def summarize(trace: Trace) -> Summary:
             trace.start["first_step_seconds"] - trace.spans[0].seconds, 0
         )
     pauses = {"validation": trace.validations, "saving": trace.saves, "asleep": trace.sleeps}
-    seconds |= {name: sum(took or 0 for _, took in times) for name, times in pauses.items()}  # type: ignore[attr-defined]
+    seconds |= {name: sum(took for _, took in times) for name, times in pauses.items()}
     step, recent = trace.spans[-1].step if trace.spans else None, trace.spans[-20:]
     pace = sum(span.seconds for span in recent) / max(sum(span.steps for span in recent), 1)
     left = max(trace.steps - step, 0) * pace if trace.steps and step else None
@@ -132,7 +132,8 @@ def examine_machine() -> Report:
                 devices.append(device)
         except InputError:
             continue
-    found, rows = [], []
+    found: list[Finding] = []
+    rows = []
     for device in devices:
         precision = device.half or "float32"
         ceiling = measured_ceiling(device, precision)

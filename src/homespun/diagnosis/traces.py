@@ -26,7 +26,7 @@ class Trace:
     trainer: str
     settings: dict[str, Any] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
-    validations: list[tuple[int, float | None]] = field(default_factory=list)  # step and seconds, if known
+    validations: list[tuple[int, float]] = field(default_factory=list)  # step and seconds; 0 if not known
     saves: list[tuple[int, float]] = field(default_factory=list)
     sleeps: list[tuple[int, float]] = field(default_factory=list)  # already taken out of the spans
     readings: list[Event] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Trace:
 
     @property
     def awake_seconds(self) -> float:
-        return self.training_seconds + sum(seconds or 0 for _, seconds in (*self.validations, *self.saves))
+        return self.training_seconds + sum(seconds for _, seconds in (*self.validations, *self.saves))
 
     @property
     def seconds_per_step(self) -> float | None:
@@ -108,8 +108,8 @@ def trace_of(name: str, events: Iterable[Event]) -> Trace:
             trace.spans.append(Span(step, event["seconds"], 1, event["tokens"], event))
         elif kind == "readings":
             trace.readings.append(event)
-        elif kind in ("validation", "save", "sleep") and not event.get("last"):  # every run ends with one of each
-            {"validation": trace.validations, "save": trace.saves, "sleep": trace.sleeps}[kind].append(
-                (step, event["seconds"])
-            )  # type: ignore[attr-defined]
+        elif kind == "sleep":
+            trace.sleeps.append((step, event["seconds"]))
+        elif kind in ("validation", "save") and not event["last"]:  # every run ends with one of each
+            (trace.validations if kind == "validation" else trace.saves).append((step, event["seconds"]))
     return trace

@@ -9,13 +9,15 @@ MB = 10**6
 # The interpreter, the libraries and their buffers; on CUDA only what goes through PyTorch's allocator.
 RUNTIME = {
     ("torch", "cpu"): 310 * MB,
-    ("mlx", "cpu"): 135 * MB,
+    ("mlx", "cpu"): 150 * MB,
     ("torch", "metal"): 600 * MB,
     ("mlx", "metal"): 250 * MB,
 }
 RUNTIME["torch", "cuda"] = 100 * MB
 COMPILER = 160 * MB  # PyTorch's, in the process
-SLACK = {"torch": 1.25, "mlx": 1.0}  # the allocator's gaps between short-lived tensors
+# For the allocator's gaps between short-lived tensors. PyTorch on a CPU has glibc's, which leaves the widest.
+SLACK = {"cpu": 1.25, "mlx:cpu": 1.0}
+GPU_SLACK = 1.1
 FUSED_ON_METAL = (64, 72, 80, 96, 128, 192, 256)  # head sizes for which MLX has a blocked backward pass
 
 
@@ -25,13 +27,14 @@ def memory_parts(work: Work, device: Device, tactics: Tactics) -> dict[str, int]
     # By the time that a layer is recomputed, the layers after it have been freed.
     kept = max(work.active_layers - tactics.recompute, 1)
     per_token, per_layer = _kept_by_a_layer(work, device, tactics)
-    activations = kept * (tokens * per_token + per_layer) + tokens * 4 * s.width * (2 * tactics.recompute + 3)
+    inputs = tactics.recompute * (2 if device.name == "cpu" else 1)  # each pins a gap in glibc's heap too
+    activations = kept * (tokens * per_token + per_layer) + tokens * 4 * s.width * (inputs + 3)
     attention = _attention(work, device, tactics, kept)
     loss = _loss(work, device, tactics)
     # The loss is over before a layer's backward pass begins, so they share their room.
     activations += max(_backward_scratch(work, device, tactics) - loss, 0)
     passing = {"activations": activations, "attention": attention, "loss": loss}
-    passing = {name: int(count * SLACK[device.backend]) for name, count in passing.items()}
+    passing = {name: int(count * SLACK.get(device.name, GPU_SLACK)) for name, count in passing.items()}
     if device.backend == "mlx" and tactics.micro_batch >= work.step_rows and not (work.lengths or work.network.lora):
         # In a step of one pass, a layer's gradient appears only as its activations go.
         passing["activations"] -= min(passing["activations"], 4 * kept * sum(work.matrices))
@@ -124,7 +127,7 @@ def _loss(work: Work, device: Device, tactics: Tactics) -> int:
     copy = size * head if network.head in network.packed or (size == 2 and not network.lora) else 0
     if device.backend == "mlx":
         return logits * (size + 4) + copy + (0 if network.lora else (4 + size) * head)
-    return logits * (size + 4) + copy
+    return logits * (size + 4 + (0 if device.kind == "cpu" or tactics.compile else size)) + copy
 
 
 def _update_scratch(work: Work, device: Device) -> int:

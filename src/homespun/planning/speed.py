@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from homespun.backends.engine import Tactics
 from homespun.machine.devices import Device
 from homespun.machine.table import Ceiling
 from homespun.planning.work import Work
 
-MATMUL_SHARE = 0.85  # of the ceiling, for the shapes of a real model
+MATMUL_SHARE = {"cpu": 0.6, "cuda": 0.85, "metal": 0.85}  # of the ceiling, sustained, at the shapes of a real model
 LAUNCH = 4e-4  # seconds of Python and dispatch for one layer's forward pass
 
 
@@ -19,12 +21,16 @@ class Cost(NamedTuple):
 
 
 def step_seconds(work: Work, device: Device, tactics: Tactics, ceiling: Ceiling) -> float:
-    flops, traffic, exponentials, launching = map(sum, zip(*step_costs(work, device, tactics).values(), strict=True))
+    flops, traffic, exponentials, launching = np.sum(list(step_costs(work, device, tactics).values()), 0).tolist()
     if device.name != "mlx:cpu":  # a fused attention kernel gets about half the matmul rate; the CPU's is float32
         flops += _attention_flops(work, tactics.recompute) * (
             3 if device.kind == "cpu" and tactics.precision != "float32" else 1
         )
-    busy = flops / (ceiling.flops * MATMUL_SHARE) + traffic / ceiling.bandwidth + exponentials / ceiling.exponentials
+    busy = (
+        flops / (ceiling.flops * MATMUL_SHARE[device.kind])
+        + traffic / ceiling.bandwidth
+        + exponentials / ceiling.exponentials
+    )
     # A GPU works while Python queues the next kernel.
     return busy + launching if device.kind == "cpu" else max(busy, launching) + 0.1 * launching
 

@@ -46,7 +46,10 @@ def candidates(work: Work, device: Device, settings: Settings) -> list[Tactics]:
     # Only sizes that split the batch evenly, or as evenly as that number of passes allows.
     rows = sorted({-(-work.step_rows // -(-work.step_rows // size)) for size in range(1, most + 1)})
     rows = [min(settings.micro_batch, work.batch_size)] if settings.micro_batch else rows[:-12:4] + rows[-12:]
-    chunk = 4096 if device.kind != "cpu" else 512 if shape.width >= 256 and shape.vocab_size <= 2**14 else 256
+    # A longer chunk reads the head less often, until its logits outgrow a CPU's cache or take a GPU's room.
+    chunk = 512 if shape.width >= 256 and shape.vocab_size <= 2**14 else 256
+    if device.kind != "cpu":
+        chunk = 4096 if shape.vocab_size <= 2**15 else 2048 if shape.vocab_size <= 2**16 else 1024
     chunks = [chunk >> halvings for halvings in range(7) if chunk >> halvings >= 64]
     named: dict[str | int, list[int]] = {
         "auto": list(range(work.active_layers + 1)),

@@ -42,6 +42,9 @@ class Work:
             trained_share=train.trained / train.tokens,
         )
 
+    def among(self, processes: int, sharded: bool, sync_every: int) -> "Work":
+        return replace(self, processes=processes, shards=processes if sharded else 1, local_steps=sync_every > 1)
+
     @cached_property
     def step_tokens(self) -> int:
         return math.ceil(self.batch_size * np.mean(self.lengths or self.seq_len))

@@ -140,7 +140,7 @@ def open_base(identity: Identity) -> Model:
 
 
 def read_network(identity: Identity) -> Network:
-    lora = Lora(**identity.lora | {"modules": tuple(identity.lora["modules"])}) if identity.lora else None
+    lora = replace(Lora(**identity.lora), modules=tuple(identity.lora["modules"])) if identity.lora else None
     return Network(
         read_shape(identity.config), lora, {module: Packing(*each) for module, each in identity.packed.items()}
     )
@@ -157,9 +157,10 @@ def _from_folder(name: str, revision: str | None) -> Model:
     network = Network(shape, None, _packed_modules(config, shape, folder))
 
     def read() -> TensorFiles:
-        if revision and not any(folder.glob("*.safetensors")):
+        if revision and not all((folder / file).is_file() for file in _weight_files(folder)):
             log.info("Downloading the weights of %s", name)
-        return _open_weights(hub.fetch(name, hub.WEIGHT_FILES, "config.json", revision), network)
+            hub.fetch(name, hub.WEIGHT_FILES, "config.json", revision)
+        return _open_weights(folder, network)
 
     tokenizer_config = folder / "tokenizer_config.json"
     chat = (folder / "chat_template.jinja").exists() or (
@@ -181,10 +182,14 @@ def _packed_modules(config: dict[str, Any], shape: Shape, folder: Path) -> dict[
     return {module: packing for module, packing in packed.items() if matrices[module].dims[1] % packing.group == 0}
 
 
-def _open_weights(folder: Path, network: Network) -> TensorFiles:
-    """Only the files that the index names are read: a reused folder may hold older ones beside them."""
+def _weight_files(folder: Path) -> set[str]:
+    """Only those that the index names: a reused folder may hold older ones beside them."""
     index = folder / hub.INDEX
-    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+    return set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+
+
+def _open_weights(folder: Path, network: Network) -> TensorFiles:
+    names = _weight_files(folder)
     for name in names:
         if Path(name).name != name or not (folder / name).is_file():
             raise InputError(f"{folder} has no {name}. Homespun loads safetensors only, never pickles.")

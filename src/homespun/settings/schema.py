@@ -196,7 +196,7 @@ class PlanRequest(Request):
 
 
 class PreviewRequest(Request):
-    examples: int = setting(5, "How many examples to show.")
+    examples: int = setting(20, "How many examples to show.")
 
 
 def flag(name: str) -> str:

@@ -54,7 +54,7 @@ def plan_job(given: Settings, hardware: str | None, link: str | None) -> Plan:
             (plan.tokens_per_second for device in whole if (plan := make_plan(work, *member(work, device))).fits),
             default=0.0,
         )
-        work = replace(work, processes=len(devices), local_steps=given.sync_every > 1)
+        work = work.among(len(devices), False, given.sync_every)
         can_shard = all(device.backend == "torch" for device in devices) and not work.local_steps
         if can_shard and (given.shard or not all(plan.fits for plan in plans(work).values())):
             work = replace(work, shards=len(devices))

@@ -82,11 +82,9 @@ def alternatives(recipe: Recipe, work: Work, device: Device) -> list[str]:
     """Flags to add that make the run fit. Of each ladder of changes, the first that is enough."""
 
     def fits(change: dict[str, Any]) -> bool:
+        given = recipe.given.but(**change | ({"micro_batch": None} if "micro_batch" in change else {}))
         try:
-            other = resolve(
-                recipe.given.but(**{key: None if key == "micro_batch" else value for key, value in change.items()}),
-                base=recipe.base,
-            )
+            other = resolve(given, base=recipe.base)
             guess = outline(other)
         except InputError:
             return False

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from homespun.cluster.layout import Place, choose_engine
@@ -18,6 +17,7 @@ from homespun.planning.tactics import choose_tactics
 from homespun.planning.work import Work
 from homespun.runs.folder import RUNS
 from homespun.settings.schema import PLACEMENT, Settings
+from homespun.training.job import Job
 from homespun.training.opening import Run
 from homespun.training.preflight import local_devices, require_room
 from homespun.training.process import Tick, announce
@@ -38,30 +38,18 @@ def train_spread(given: Settings, place: Place) -> Iterator[Tick]:
         _refuse_conflicts(given, engine, given.shard)
         writes = _first_to_see_this_folder(cards) == place.index
         if writes:
-            run.claim()
-            work = replace((job := run.job()).work, processes=processes, local_steps=given.sync_every > 1)
-            # At its leanest. Whether it needs to be is known only when every machine has planned.
-            can_shard = engine != "ring" and not work.local_steps
-            leanest = replace(work, shards=processes) if can_shard and not _fits(work, devices, job.settings) else work
-            for device in devices:
-                require_room(
-                    run.recipe, leanest, device, _plan(leanest, device, job.settings), run.folder.checkpoints.folder
-                )
-            run.create(job)
+            _open(run, devices, processes, can_shard=engine != "ring" and given.sync_every == 1)
         supervisor.agree("opened", {})
+
         run.attach()
         job = run.job()
-        work = replace(job.work, processes=processes, local_steps=given.sync_every > 1)
-        built = {
-            "the tokenizer": fingerprint(job.vocabulary.key, job.vocabulary.chat_key),
-            "the model": fingerprint(job.config, job.base and job.base.key),
-        }
-        cards = supervisor.agree(
-            "prepared",
-            _shared_settings(run) | built,
-            shard=given.shard or not (given.force or _fits(work, devices, job.settings)),
-        )
-        _refuse_conflicts(given, engine, shard := any(card["shard"] for card in cards))
+        tokenizer = fingerprint(job.vocabulary.key, job.vocabulary.chat_key)
+        built = {"the tokenizer": tokenizer, "the model": fingerprint(job.config, job.base and job.base.key)}
+        fits = given.force or _fits(job, devices, processes)
+        cards = supervisor.agree("prepared", _shared_settings(run) | built, shard=given.shard or not fits)
+        shard = any(card["shard"] for card in cards)
+        _refuse_conflicts(given, engine, shard)
+
         announce(job)
         log.info("Cluster: %d processes on %s%s.", processes, engine, ", with the layers sharded" if shard else "")
         task = {"settings": given.given, "writes": writes, "shard": shard}
@@ -69,13 +57,24 @@ def train_spread(given: Settings, place: Place) -> Iterator[Tick]:
             yield from (Tick(*tick) for tick in supervisor.results("homespun.training.worker", task))
 
 
+def _open(run: Run, devices: list[Device], processes: int, can_shard: bool) -> None:
+    run.claim()
+    job = run.job()
+    work = job.work.among(processes, can_shard and not _fits(job, devices, processes), job.settings.sync_every)
+    for device in devices:
+        require_room(run.recipe, work, device, _plan(work, device, job.settings), run.folder.checkpoints.folder)
+    run.create(job)
+
+
 def _plan(work: Work, device: Device, settings: Settings) -> Plan:
     tactics = choose_tactics(work, device, settings)
     return make_plan(work, device, tactics, rated_ceiling(device, tactics.precision))
 
 
-def _fits(work: Work, devices: list[Device], settings: Settings) -> bool:
-    return all(_plan(work, device, settings).fits for device in devices)
+def _fits(job: Job, devices: list[Device], processes: int) -> bool:
+    """Without sharding."""
+    work = job.work.among(processes, False, job.settings.sync_every)
+    return all(_plan(work, device, job.settings).fits for device in devices)
 
 
 def _shared_settings(run: Run) -> dict[str, Any]:

@@ -132,8 +132,8 @@ def chat_vocabulary(settings: Settings, vocabulary: Vocabulary, frozen_base: Mod
 
 def _untrained_tokens(base: Model) -> set[int]:
     """Special tokens whose rows in the head are zero or copies of another row, so that no input can single them out."""
-    shape, ids = base.network.shape, base.vocabulary.specials.values()
-    ids = np.array([*ids, *range(base.vocabulary.size, shape.vocab_size)][:2048])
+    spare = range(base.vocabulary.size, base.network.shape.vocab_size)
+    ids = np.array([*base.vocabulary.specials.values(), *spare][:2048])
     rows = base.rows(base.network.head, ids)
     lengths = np.linalg.norm(rows, axis=1)
     unit = rows / np.maximum(lengths, 1e-12)[:, None]

@@ -27,7 +27,7 @@ def work(line: Line) -> Iterator[Tick]:
     run.attach()
     job, writes = run.job(), task["writes"] and first
     every = job.settings.sync_every
-    spread = replace(job.work, processes=group.size, shards=group.size if task["shard"] else 1, local_steps=every > 1)
+    spread = job.work.among(group.size, task["shard"], every)
     checkpoint = catch_up(group, run.folder, writes)
     if checkpoint and checkpoint.progress.complete:
         log.log(

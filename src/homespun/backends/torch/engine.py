@@ -87,7 +87,9 @@ class TorchEngine:
         picks, targets, count = batch.scored()
         scales = self._put(np.where(np.arange(len(picks)) < count, scale, 0).astype(np.float32))
         # Looked up outside autograd, which would build a gradient the size of the whole table for every pass.
-        embedded = self._matrix(EMBEDDING, torch.float32, inputs).requires_grad_(table.requires_grad)
+        embedded = self._matrix(EMBEDDING, torch.float32, inputs)
+        # A first layer whose input needs no gradient would be compiled apart from the others.
+        embedded.requires_grad_(table.requires_grad or (self.tactics.compile and not self.network.first_trained))
         hidden = self._hidden(embedded, batch, picks)
         with torch.no_grad():
             softmax = kernels.cross_entropy if kernels.serves(hidden) else self._compiled(loss.softmax_loss)
@@ -189,9 +191,19 @@ class TorchEngine:
         if training := torch.is_grad_enabled():  # scoring is too small a share of a run to repay compiling
             before, after = self._compiled(before), self._compiled(after)
 
+        def any_length(x: Tensor) -> Tensor:
+            """Compile for every count of tokens at once, and not first for this one."""
+            if training and self.tactics.compile:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+            return x
+
+        for per_token in (cos, sin, *([] if noise is None else [noise])):
+            any_length(per_token)
+
         def block(x: Tensor, layer: decoder.Layer, index: int) -> Tensor:
             def halves(x: Tensor) -> Tensor:
-                return after(x, attentions[index](*before(x, layer, shared)).flatten(1), layer, shared)
+                attended = attentions[index](*before(any_length(x), layer, shared)).flatten(1)
+                return after(x, any_length(attended), layer, shared)
 
             if training and self.sending and x.requires_grad:  # once the input has its gradient, the layer has too
                 x.register_hook(lambda grad: self.sender.send_from(index))
