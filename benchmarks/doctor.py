@@ -20,6 +20,7 @@ from common import flags, homespun
 SLOW_DISK = (
     "import numpy, time; read = numpy.memmap; numpy.memmap = lambda *a, **k: time.sleep(0.01) or read(*a, **k); "
 )
+BUSY = "import time\nend = time.time() + 90\nwhile time.time() < end: pass"
 MAIN = "from homespun.cli.app import main; main()"
 HEALTHY = [
     {},
@@ -42,7 +43,7 @@ def suspend(process):
 
 
 def busy_neighbours(process):
-    busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
+    busy = [subprocess.Popen([sys.executable, "-c", BUSY]) for _ in range(os.cpu_count())]
     try:
         while process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.1)

@@ -44,11 +44,13 @@ def against_trl(args, folder):
     )
     trl = partial(peer, "sft.py", model=args.model, device=args.device, seq_len=SEQ_LEN, out=None)
     trials = {}
-    for name, (dtype, options) in TUNING.items():
+    for name, (dtype, options) in ({} if args.trl_best else TUNING).items():
         trials[name] = trl(data=few, dtype=dtype, options=options | {"num_train_epochs": 1})
         print(f"  tuning TRL, {name}: {trials[name]}", flush=True)
-    print(f"  TRL at its defaults: {trl(data=few, dtype='float32', options={'num_train_epochs': 1})}", flush=True)
-    dtype, options = TUNING[max(trials, key=lambda name: trials[name].speed)]
+    if not args.trl_best:
+        defaults = trl(data=few, dtype="float32", options={"num_train_epochs": 1})
+        print(f"  TRL at its defaults: {defaults}", flush=True)
+    dtype, options = TUNING[args.trl_best or max(trials, key=lambda name: trials[name].speed)]
     ours = {"model": args.model, "device": args.device, "seq_len": SEQ_LEN, "val_data": val}
     trainers = {
         "homespun": lambda: train(data=data, **ours, val_tokens=200)[0],
@@ -88,6 +90,7 @@ if __name__ == "__main__":
     parser.add_argument("val", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peers", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--trl-best", choices=TUNING, help="the winner of an earlier search, to skip it")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--mlx-device", default="mlx:cpu")
     parser.add_argument("--chats", type=int, default=64)

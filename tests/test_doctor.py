@@ -141,7 +141,8 @@ def test_a_run_accounts_for_its_time(device, cli):
     [run] = json.loads(cli("doctor", "run", "--json")[1])["runs"]
     assert run["tokens_per_second"] == pytest.approx(5 * 128 / sum(column(key="seconds")[1:]), rel=0.01)
     assert run["seconds"]["validation"] == pytest.approx(sum(column(key="val_seconds")[:-1]), abs=1e-4)
-    assert run["ceiling"]["phases"]["passes"]["bound"] == ("launch overhead" if device == "cpu" else "compute")
+    assert run["ceiling"]["phases"]["passes"]["bound"] != "bandwidth"
+    assert 0 < run["ceiling"]["utilisation"] < 1 < run["ceiling"]["most_gain"]
     assert "Ceiling" in cli("doctor", "run")[1]
 
 

@@ -28,6 +28,7 @@ from support import (
 
 import homespun
 from homespun.backends.engine import Tactics, open_engine
+from homespun.backends.torch.compiling import can_compile
 from homespun.data.batches import Batch, into_passes, trained_tokens
 from homespun.machine.devices import find_device
 from homespun.model.packing import Packing, pack, unpack
@@ -136,6 +137,7 @@ def test_back_ends_and_passes_agree(method, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_qlora_with_dropout_equals_eager(device):
     write_model()
+    can_compile(torch.device("cpu"))
     torch._dynamo.reset(), torch._dynamo.utils.counters.clear()
     settings = {
         "method": "qlora",
@@ -147,9 +149,9 @@ def test_compiled_qlora_with_dropout_equals_eager(device):
     }
     tune("eager", **settings), tune("compiled", **settings, compile="on", device=device)
     np.testing.assert_allclose(column("compiled"), column("eager"), atol=1e-4)
-    if device == "cpu":  # the trial of the compiler, and the two halves of a layer for every layer and length
+    if device == "cpu":  # the two halves of a layer serve every layer and every length
         counts = torch._dynamo.utils.counters
-        assert (counts["stats"]["unique_graphs"], len(counts["graph_break"])) == (3, 0)
+        assert (counts["stats"]["unique_graphs"], len(counts["graph_break"])) == (2, 0)
 
 
 @pytest.mark.parametrize("device", CPUS)

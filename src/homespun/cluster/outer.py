@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from homespun.cluster.teams import Gradient, Replicas
+from homespun.cluster.teams import Replicas
 from homespun.data.batches import Batch, Example, trained_tokens
 from homespun.model.packing import PARTS, Packing, pack, unpack
 from homespun.optim.rules import Rates
@@ -32,7 +32,7 @@ class LocalSteps(Replicas):
     def accumulate(self, batch: Batch, scale: float, last: bool) -> None:
         self.engine.accumulate(batch, scale)
 
-    def gradients(self, mine: Sequence[Example], elapsed: Callable[[], float]) -> Gradient:
+    def gradients(self, mine: Sequence[Example], elapsed: Callable[[], float]) -> tuple[float, float]:
         self.idle, self.tokens = not mine, self.tokens + trained_tokens(mine)
         return super().gradients(mine, elapsed)
 

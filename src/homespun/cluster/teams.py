@@ -3,7 +3,6 @@
 import logging
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +18,6 @@ log = logging.getLogger(__name__)
 
 RESYNC = 50  # steps between comparisons of the replicas' weights
 VERDICT = 10  # steps after which speeds are judged
-
-
-class Gradient(NamedTuple):
-    loss: float  # summed over the whole step
-    norm: float
 
 
 class Team:
@@ -48,9 +42,9 @@ class Team:
     def accumulate(self, batch: Batch, scale: float, last: bool) -> None:
         self.engine.accumulate(batch, scale)
 
-    def gradients(self, mine: Sequence[Example], elapsed: Callable[[], float]) -> Gradient:
-        """Finish the step's gradient. `elapsed` gives the seconds since this process began its passes."""
-        return Gradient(*self.engine.gradients())
+    def gradients(self, mine: Sequence[Example], elapsed: Callable[[], float]) -> tuple[float, float]:
+        """The step's summed loss and its gradient's norm. `elapsed` gives the seconds since the passes began."""
+        return self.engine.gradients()
 
     def step(self, rates: Rates | None) -> None:
         self.engine.step(rates)
@@ -116,7 +110,7 @@ class Replicas(Team):
                 ) from error
             raise
 
-    def gradients(self, mine: Sequence[Example], elapsed: Callable[[], float]) -> Gradient:
+    def gradients(self, mine: Sequence[Example], elapsed: Callable[[], float]) -> tuple[float, float]:
         self.engine.wait()
         computed = elapsed()
         self._exchange()
@@ -126,7 +120,7 @@ class Replicas(Team):
         rows = self.group.gather(np.array([loss, norm, tokens, computed, elapsed() - computed]))
         self.exchange_seconds = elapsed() - computed
         self._learn(rows[:, 2:].T)
-        return Gradient(float(rows[:, 0].sum()), self._norm(rows[:, 1]))
+        return float(rows[:, 0].sum()), self._norm(rows[:, 1])
 
     def settle_due(self, step: int) -> bool:
         return step % RESYNC == 0

@@ -20,12 +20,13 @@ from homespun.errors import HomespunError, Stopped
 Message = dict[str, Any]
 LOST = 75  # the exit status of a worker whose peer went away
 HEARTBEAT = 0.5
+STARTING = 20.0  # seconds allowed for imports before the first heartbeat
 
 
 class Worker:
     def __init__(self, module: str, task: Message, inbox: "queue.Queue[tuple[Worker, Message]]") -> None:
         self.label: str = task["labels"][task["rank"]]
-        self.heard = time.monotonic()
+        self.heard = time.monotonic() + STARTING
         self.waiting = 0.0  # seconds for which it has been in one collective
         self.error: str | None = None
         self.errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (closed in `end`)

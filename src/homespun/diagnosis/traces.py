@@ -110,6 +110,6 @@ def trace_of(name: str, events: Iterable[Event]) -> Trace:
             trace.readings.append(event)
         elif kind == "sleep":
             trace.sleeps.append((step, event["seconds"]))
-        elif kind in ("validation", "save") and not event["last"]:  # every run ends with one of each
+        elif kind in ("validation", "save") and not event.get("last"):  # every run ends with one of each
             (trace.validations if kind == "validation" else trace.saves).append((step, event["seconds"]))
     return trace

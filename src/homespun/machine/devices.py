@@ -58,7 +58,8 @@ def find_device(name: str) -> Device:
             f"device {name} needs {backend}. Install Homespun's `{backend}` extra: pip install '.[{backend}]'"
         )
     if name.endswith("cpu"):
-        label, native = _processor()
+        label, features = processor()
+        native = {"avx512_bf16", "amx_bf16"} & set(features)  # emulated, it is several times slower than float32
         budget = limits.available_memory() + process.footprint()
         half: Precision | None = "bfloat16" if native and backend == "torch" else None
         return Device(name, label, backend, "cpu", budget, half, limits.thread_count(), process.footprint())
@@ -123,13 +124,16 @@ def _best() -> str:
     return "cpu"
 
 
-def _processor() -> tuple[str, bool]:
-    """Its name, and whether it has bfloat16 instructions. Emulated bfloat16 is several times slower than float32."""
+@cache
+def processor() -> tuple[str, list[str]]:
+    """Its name, and on Linux its instruction sets."""
     with contextlib.suppress(OSError):
         text = Path("/proc/cpuinfo").read_text(encoding="utf-8")
-        if name := re.search(r"^model name\s*: (.*)", text, re.MULTILINE):
-            return name[1], bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", text))
-    return platform.processor() or platform.machine(), False
+        name, features = (
+            re.search(rf"^(?:{key})\s*: (.*)", text, re.MULTILINE) for key in ("model name", "flags|Features")
+        )
+        return name[1] if name else platform.machine(), features[1].split() if features else []
+    return platform.processor() or platform.machine(), []
 
 
 def _cuda(index: int) -> Device:

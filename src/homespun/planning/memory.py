@@ -12,12 +12,13 @@ RUNTIME = {
     ("mlx", "cpu"): 150 * MB,
     ("torch", "metal"): 600 * MB,
     ("mlx", "metal"): 250 * MB,
+    ("torch", "cuda"): 100 * MB,
 }
-RUNTIME["torch", "cuda"] = 100 * MB
 COMPILER = 160 * MB  # PyTorch's, in the process
 # For the allocator's gaps between short-lived tensors. PyTorch on a CPU has glibc's, which leaves the widest.
 SLACK = {"cpu": 1.25, "mlx:cpu": 1.0}
 GPU_SLACK = 1.1
+UNEVEN_SLACK = 0.15  # more, when passes differ in size
 FUSED_ON_METAL = (64, 72, 80, 96, 128, 192, 256)  # head sizes for which MLX has a blocked backward pass
 
 
@@ -34,7 +35,8 @@ def memory_parts(work: Work, device: Device, tactics: Tactics) -> dict[str, int]
     # The loss is over before a layer's backward pass begins, so they share their room.
     activations += max(_backward_scratch(work, device, tactics) - loss, 0)
     passing = {"activations": activations, "attention": attention, "loss": loss}
-    passing = {name: int(count * SLACK.get(device.name, GPU_SLACK)) for name, count in passing.items()}
+    slack = SLACK.get(device.name, GPU_SLACK) + (UNEVEN_SLACK if work.lengths and device.name == "cpu" else 0)
+    passing = {name: int(count * slack) for name, count in passing.items()}
     if device.backend == "mlx" and tactics.micro_batch >= work.step_rows and not (work.lengths or work.network.lora):
         # In a step of one pass, a layer's gradient appears only as its activations go.
         passing["activations"] -= min(passing["activations"], 4 * kept * sum(work.matrices))

@@ -1,6 +1,6 @@
 """A plan: whether a run fits, how it will be computed, and how long it will take."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from homespun.backends.engine import Tactics
 from homespun.machine.devices import Device
@@ -38,11 +38,23 @@ class Plan:
     alternatives: list[str] = field(default_factory=list)  # flags that make it fit, the nearest first
     cluster: ClusterPlan | None = None  # with several devices, the rest describes the one with the least room
 
+    def together(self, cluster: ClusterPlan, work: Work) -> "Plan":
+        length = _length(work, work.step_tokens / cluster.tokens_per_second)
+        return replace(
+            self, cluster=cluster, tokens_per_second=cluster.tokens_per_second, steps=length[0], seconds=length[1]
+        )
+
+
+def _length(work: Work, step_seconds: float) -> tuple[int | None, float | None]:
+    if work.minutes:
+        return max(1, round(work.minutes * 60 / step_seconds)), work.minutes * 60
+    return work.steps, work.steps and work.steps * step_seconds
+
 
 def make_plan(work: Work, device: Device, tactics: Tactics, ceiling: Ceiling) -> Plan:
     parts = memory_parts(work, device, tactics)
     seconds = step_seconds(work, device, tactics, ceiling)
-    steps = max(1, round(work.minutes * 60 / seconds)) if work.minutes else work.steps
+    steps, total = _length(work, seconds)
     return Plan(
         fits=sum(parts.values()) <= device.budget,
         peak_bytes=sum(parts.values()),
@@ -60,6 +72,6 @@ def make_plan(work: Work, device: Device, tactics: Tactics, ceiling: Ceiling) ->
         batch_size=work.batch_size,
         tokens_per_second=work.step_tokens / seconds,
         steps=steps,
-        seconds=work.minutes * 60 if work.minutes else steps and steps * seconds,
+        seconds=total,
         **vars(tactics),
     )

@@ -1,6 +1,7 @@
 """Choosing the fastest way to compute a step that fits. The choice follows rules, never a timing."""
 
 import itertools
+import math
 from dataclasses import replace
 
 from homespun.backends.engine import Tactics
@@ -37,39 +38,50 @@ def peak_bytes(work: Work, device: Device, tactics: Tactics) -> int:
 
 def candidates(work: Work, device: Device, settings: Settings) -> list[Tactics]:
     """Every way that the settings allow, the fastest first."""
-    shape = work.network.shape
-    precision = choose_precision(settings.precision, device, shape.width)
+    precision = choose_precision(settings.precision, device, work.network.shape.width)
+    rows = [min(settings.micro_batch, work.batch_size)] if settings.micro_batch else _micro_batches(work, device)
+    chunks, layers = _loss_chunks(work, device), _recomputations(work, settings.recompute)
+    compiles = [settings.compile == "on"]
+    if settings.compile == "auto" and _compiling_pays(work, device, Tactics(precision, rows[-1], chunks[0], layers[0])):
+        compiles.append(True)
+    every = (Tactics(precision, *each) for each in itertools.product(rows, chunks, layers, compiles))
     ceiling = rated_ceiling(device, precision)
-    # Past these sizes a pass gets no faster: a CPU's caches overflow, and a GPU is full.
-    pass_tokens = {"cpu": 512 * max(device.threads, 2), "metal": 2**13, "cuda": 2**16}[device.kind]
-    most = min(max(pass_tokens // work.seq_len, 1), work.step_rows)
-    # Only sizes that split the batch evenly, or as evenly as that number of passes allows.
-    rows = sorted({-(-work.step_rows // -(-work.step_rows // size)) for size in range(1, most + 1)})
-    rows = [min(settings.micro_batch, work.batch_size)] if settings.micro_batch else rows[:-12:4] + rows[-12:]
-    # A longer chunk reads the head less often, until its logits outgrow a CPU's cache or take a GPU's room.
-    chunk = 512 if shape.width >= 256 and shape.vocab_size <= 2**14 else 256
-    if device.kind != "cpu":
-        chunk = 4096 if shape.vocab_size <= 2**15 else 2048 if shape.vocab_size <= 2**16 else 1024
-    chunks = [chunk >> halvings for halvings in range(7) if chunk >> halvings >= 64]
-    named: dict[str | int, list[int]] = {
-        "auto": list(range(work.active_layers + 1)),
-        "on": [work.active_layers],
-        "off": [0],
-    }
-    layers = named.get(settings.recompute) or [min(int(settings.recompute), work.active_layers)]
-
-    best = Tactics(precision, rows[-1], chunk, layers[0])
-    eager, compiled = (step_seconds(work, device, replace(best, compile=on), ceiling) for on in (False, True))
-    steps = work.steps or (work.minutes or 0) * 60 / eager
-    # On a CPU, MLX gains next to nothing by compiling; and it, like MPS, keeps a graph for every shape of batch.
-    gains = (
-        steps * (eager - compiled) > 2 * COMPILE_SECONDS
-        and device.name != "mlx:cpu"
-        and (device.packs or not work.lengths)
-    )
-    compiles = {"on": [True], "off": [False], "auto": [True, False] if gains else [False]}[settings.compile]
-    every = [Tactics(precision, *each) for each in itertools.product(rows, chunks, layers, compiles)]
     return sorted(every, key=lambda tactics: step_seconds(work, device, tactics, ceiling))
+
+
+def _micro_batches(work: Work, device: Device) -> list[int]:
+    # Past these sizes a pass gets no faster: a CPU's caches overflow, and a GPU is full.
+    tokens = {"cpu": 512 * max(device.threads, 2), "metal": 2**13, "cuda": 2**16}[device.kind]
+    most = min(max(tokens // work.seq_len, 1), work.step_rows)
+    # For each number of passes, the size that splits the step most evenly; and of many such sizes, a selection.
+    passes = {math.ceil(work.step_rows / size) for size in range(1, most + 1)}
+    sizes = sorted(math.ceil(work.step_rows / count) for count in passes)
+    return sizes[:-12:4] + sizes[-12:]
+
+
+def _loss_chunks(work: Work, device: Device) -> list[int]:
+    """A longer chunk reads the head less often, until its logits outgrow a CPU's cache or take a GPU's room."""
+    shape = work.network.shape
+    if device.kind == "cpu":
+        longest = 512 if shape.width >= 256 and shape.vocab_size <= 2**14 else 256
+    else:
+        longest = 4096 if shape.vocab_size <= 2**15 else 2048 if shape.vocab_size <= 2**16 else 1024
+    return [longest >> halvings for halvings in range(7) if longest >> halvings >= 64]
+
+
+def _recomputations(work: Work, asked: str | int) -> list[int]:
+    if isinstance(asked, int):
+        return [min(asked, work.active_layers)]
+    return {"auto": list(range(work.active_layers + 1)), "on": [work.active_layers], "off": [0]}[asked]
+
+
+def _compiling_pays(work: Work, device: Device, tactics: Tactics) -> bool:
+    # On a CPU, neither MLX nor LoRA gains measurably. MLX and MPS keep a graph for every shape of batch.
+    if (device.kind == "cpu" and (device.backend == "mlx" or work.network.lora)) or (work.lengths and not device.packs):
+        return False
+    ceiling = rated_ceiling(device, tactics.precision)
+    eager, compiled = (step_seconds(work, device, replace(tactics, compile=on), ceiling) for on in (False, True))
+    return (work.steps or (work.minutes or 0) * 60 / eager) * (eager - compiled) > 2 * COMPILE_SECONDS
 
 
 def choose_precision(asked: str, device: Device, width: int) -> Precision:

@@ -43,7 +43,9 @@ class Work:
         )
 
     def among(self, processes: int, sharded: bool, sync_every: int) -> "Work":
-        return replace(self, processes=processes, shards=processes if sharded else 1, local_steps=sync_every > 1)
+        return replace(
+            self, processes=processes, shards=processes if sharded else 1, local_steps=processes > 1 and sync_every > 1
+        )
 
     @cached_property
     def step_tokens(self) -> int:

@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import replace
+from functools import cache
 
 from homespun.backends.ceiling import measured_ceiling
 from homespun.cluster.layout import Place
@@ -23,51 +24,42 @@ log = logging.getLogger(__name__)
 
 
 def plan_job(given: Settings, hardware: str | None, link: str | None) -> Plan:
-    place = Place([name.strip() for name in given.device.split(",")], [])
-    devices = (
-        _imagined_devices(given, hardware)
-        if hardware
-        else [budgeted_device(given)]
-        if place.alone
-        else local_devices(given, place)
-    )
-    if len(given.hosts) > 1 and not hardware:
-        log.info("Taking every host to be like this one. --hardware takes a list of unlike devices.")
-        devices *= len(given.hosts)
+    devices = _imagined_devices(given, hardware) if hardware else _real_devices(given)
+    if link and len(devices) == 1:
+        raise InputError("link would have no effect: there is one device.")
     recipe = resolve(given)
     work = prepare(recipe, weights=False).work if given.data else outline(recipe)
 
-    def member(work: Work, device: Device) -> Member:
-        tactics = choose_tactics(work, device, recipe.settings)
-        return device, tactics, (rated_ceiling if hardware else measured_ceiling)(device, tactics.precision)
+    @cache
+    def member(device: Device, processes: int, sharded: bool) -> tuple[Work, Member]:
+        part = work.among(processes, sharded, given.sync_every)
+        tactics = choose_tactics(part, device, recipe.settings)
+        return part, (device, tactics, (rated_ceiling if hardware else measured_ceiling)(device, tactics.precision))
 
-    def plans(work: Work) -> dict[Device, Plan]:
-        return {device: make_plan(work, *member(work, device)) for device in set(devices)}
+    def plan_on(device: Device, processes: int = 1, sharded: bool = False) -> Plan:
+        part, how = member(device, processes, sharded)
+        return make_plan(part, *how)
 
-    if len(devices) == 1:
-        [(device, plan)] = plans(work).items()
-        if link:
-            raise InputError("link would have no effect: there is one device.")
-    else:
-        whole = (device if hardware else replace(device, threads=thread_count()) for device in set(devices))
-        alone = max(
-            (plan.tokens_per_second for device in whole if (plan := make_plan(work, *member(work, device))).fits),
-            default=0.0,
-        )
-        work = work.among(len(devices), False, given.sync_every)
-        can_shard = all(device.backend == "torch" for device in devices) and not work.local_steps
-        if can_shard and (given.shard or not all(plan.fits for plan in plans(work).values())):
-            work = replace(work, shards=len(devices))
-        device, plan = max(plans(work).items(), key=lambda pair: pair[1].peak_bytes / pair[1].budget_bytes)
-        members = {device: member(work, device) for device in set(devices)}
-        speed = _link_speed(
-            link or ("1Gbit" if hardware or given.hosts else "8GB" if device.kind == "cuda" else "500MB")
-        )
-        cluster = plan_cluster(work, [members[device] for device in devices], speed, given.sync_every, alone)
-        steps = round(work.minutes * 60 * cluster.tokens_per_second / work.step_tokens) if work.minutes else work.steps
-        seconds = steps and steps * work.step_tokens / cluster.tokens_per_second
-        plan = replace(plan, cluster=cluster, tokens_per_second=cluster.tokens_per_second, steps=steps, seconds=seconds)
-    return plan if plan.fits else replace(plan, alternatives=alternatives(recipe, work, device))
+    count = len(devices)
+    can_shard = count > 1 and given.sync_every == 1 and all(device.backend == "torch" for device in devices)
+    sharded = can_shard and (given.shard or not all(plan_on(device, count).fits for device in devices))
+    tightest = max(devices, key=lambda device: plan_on(device, count, sharded).peak_bytes / device.budget)
+    plan, part = plan_on(tightest, count, sharded), member(tightest, count, sharded)[0]
+    if count > 1:
+        alone = (plan_on(device if hardware else replace(device, threads=thread_count())) for device in devices)
+        best = max((each.tokens_per_second for each in alone if each.fits), default=0.0)
+        usual = "1Gbit" if hardware or given.hosts else "8GB" if tightest.kind == "cuda" else "500MB"
+        members = [member(device, count, sharded)[1] for device in devices]
+        plan = plan.together(plan_cluster(part, members, _link_speed(link or usual), given.sync_every, best), work)
+    return plan if plan.fits else replace(plan, alternatives=alternatives(recipe, part, tightest))
+
+
+def _real_devices(settings: Settings) -> list[Device]:
+    place = Place([name.strip() for name in settings.device.split(",")], [])
+    devices = [budgeted_device(settings)] if place.alone else local_devices(settings, place)
+    if len(settings.hosts) > 1:
+        log.info("Taking every host to be like this one. --hardware takes a list of unlike devices.")
+    return devices * max(len(settings.hosts), 1)
 
 
 def _link_speed(text: str) -> int:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from homespun.backends.engine import Engine
 from homespun.errors import HomespunError
 from homespun.machine.devices import Device
+from homespun.machine.process import release_heap
 from homespun.machine.swap import SwapWatch
 from homespun.planning.tactics import leaner_tactics, peak_bytes
 from homespun.training.job import Job
@@ -40,6 +41,10 @@ class Guard:
             return
         if (used := self.engine.memory()) > self.device.budget:
             raise MemoryError(f"The process holds {size(used)}, over its budget of {size(self.device.budget)}")
+        if self.device.kind == "cpu" and used > self.tidy_above:
+            # Passes of many sizes leave gaps in the heap. The mark creeps up, so a low plan costs only a few tries.
+            release_heap()
+            self.tidy_above *= 1.003
         if self.device.kind != "cuda" and self.swap.sustained():
             raise MemoryError("The machine keeps swapping")
 
@@ -73,4 +78,5 @@ class Guard:
 
     def _cap(self) -> None:
         need = peak_bytes(self.job.work, self.device, self.engine.tactics)
+        self.tidy_above = need * 1.03
         self.engine.limit(self.device.budget if self.watching else None, need)

@@ -28,7 +28,7 @@ class Monitor:
     def __init__(self, write: Callable[[Event], object], card: str = "", warn: bool = True) -> None:
         self.write, self.card, self.warn = write, card, warn
         self.step = 0
-        self.phases: dict[str, float] = {}  # since the last event
+        self.sums: dict[str, float] = {}  # seconds by phase and tokens, since the last step
         self.shapes: set[Any] = set()
         self.asleep = 0.0
         self.start: Event = {}
@@ -68,8 +68,8 @@ class Monitor:
         finally:
             self.add(**{phase: self.clock() - started})
 
-    def add(self, **seconds: float) -> None:
-        self.phases |= {phase: self.phases.get(phase, 0.0) + took for phase, took in seconds.items()}
+    def add(self, **amounts: float) -> None:
+        self.sums |= {name: self.sums.get(name, 0) + amount for name, amount in amounts.items()}
 
     def note(self, kind: str, **facts: Any) -> None:
         event = {"kind": kind, "step": self.step} | {
@@ -86,8 +86,8 @@ class Monitor:
 
     def note_step(self, step: int, **facts: Any) -> None:
         self.step = step
-        self.note("step", **facts | self.phases, shapes=len(self.shapes))
-        self.phases = {}
+        self.note("step", **facts | self.sums, shapes=len(self.shapes))
+        self.sums = {}
         if self.warn and time.monotonic() - self.reviewed > REVIEW:
             self.reviewed = time.monotonic()
             self._review()

@@ -23,6 +23,7 @@ from homespun.runs.metrics import Record
 from homespun.runs.recorder import Recorder
 from homespun.settings.schema import PLACEMENT, Settings
 from homespun.tensors import Array
+from homespun.training.gradients import Gradients
 from homespun.training.guard import Guard
 from homespun.training.job import Job
 from homespun.training.loop import Loop
@@ -77,7 +78,7 @@ class Process:
         with closing(recorder), Monitor(recorder.write_health, self.device.serial, warn=self.writes) as monitor:
             monitor.step = progress.step
             monitor.note("start", settings=as_run.model_dump(), seconds=pace.elapsed() - progress.seconds, **facts)
-            for record in Loop(job, team, progress, pace, recorder, guard, monitor, signal).records():
+            for record in Loop(Gradients(job, team, progress, guard, monitor, signal), pace, recorder).records():
                 yield Tick(record, job.work.steps, pace.seconds_left(progress.step) if pace.recent else 0.0)
 
     def _facts(self) -> dict[str, Any]:
@@ -85,18 +86,12 @@ class Process:
         work, device, precision = self.job.work, self.device, self.tactics.precision
         ceiling = measured_ceiling(device, precision)
         return {
-            **{
-                "device": device.name,
-                "hardware": device.label,
-                "threads": device.threads,
-                "budget_bytes": device.budget,
-            },
-            **{
-                "processes": work.processes,
-                "sharded": work.shards > 1,
-                "steps": work.steps,
-                "step_tokens": work.step_tokens,
-            },
+            "device": device.name,
+            "threads": device.threads,
+            "processes": work.processes,
+            "sharded": work.shards > 1,
+            "steps": work.steps,
+            "step_tokens": work.step_tokens,
             "ceiling": ceiling._asdict(),
             "useful_flops": useful_flops(work),
             "costs": {phase: cost._asdict() for phase, cost in step_costs(work, device, self.tactics).items()},
@@ -132,14 +127,10 @@ class Process:
 
     def _as_run(self, settings: Settings) -> Settings:
         """For config.yaml. In a cluster each device chooses for itself, so the choices are not one setting."""
-        tactics = self.tactics
-        chosen = {"precision": tactics.precision, "micro_batch": tactics.micro_batch, "recompute": tactics.recompute}
-        alone = self.job.work.processes == 1
-        return (
-            settings.but(device=self.device.name, compile="on" if tactics.compile else "off", **chosen)
-            if alone
-            else settings
-        )
+        if self.job.work.processes > 1:
+            return settings
+        chosen = {key: getattr(self.tactics, key) for key in ("precision", "micro_batch", "recompute")}
+        return settings.but(device=self.device.name, compile="on" if self.tactics.compile else "off", **chosen)
 
     def _announce(self) -> None:
         plan = self.plan
@@ -151,9 +142,7 @@ class Process:
         )
         if self.writes:
             log.info(
-                "%s %s",
-                f"Resuming from step {self.progress.step} of" if self.checkpoint else "Starting",
-                self.folder.path,
+                f"Resuming from step {self.progress.step} of %s" if self.checkpoint else "Starting %s", self.folder.path
             )
 
 
@@ -165,9 +154,8 @@ def announce(job: Job) -> None:
     if settings.val_data:
         log.info("Validation data: %s.", job.val.tally)
     if job.chat:
-        kind = (
-            "a plain" if PLAIN in str(job.vocabulary.template) else "your" if settings.chat_template else "the model's"
-        )
+        kind = "your" if settings.chat_template else "the model's"
+        kind = "a plain" if PLAIN in str(job.vocabulary.template) else kind
         log.info("Chats use %s template, and answers end with %s.", kind, job.vocabulary.config["eos_token"])
     length = f"{settings.minutes:g} minutes" if settings.minutes else f"{work.steps:,} steps"
     trained = f", {settings.method} with {number(work.trained)} trained" if work.network.lora else ""

@@ -30,11 +30,8 @@ def work(line: Line) -> Iterator[Tick]:
     spread = job.work.among(group.size, task["shard"], every)
     checkpoint = catch_up(group, run.folder, writes)
     if checkpoint and checkpoint.progress.complete:
-        log.log(
-            logging.INFO if first else logging.DEBUG,
-            "%s is already finished. Pass --overwrite to start it over.",
-            run.folder.path,
-        )
+        if first:
+            log.info("%s is already finished. Pass --overwrite to start it over.", run.folder.path)
         return
     process = Process(replace(job, work=spread), Device(**task["device"]), run.folder, checkpoint, writes)
 
@@ -43,12 +40,7 @@ def work(line: Line) -> Iterator[Tick]:
             for name in ("homespun.cluster", "homespun.training.loop", "homespun.training.process", log.name):
                 logging.getLogger(name).setLevel(logging.ERROR)
         latency, speed = group.link()
-        log.info(
-            "Link: %s a second, %.2g ms latency. A step's gradients are %s.",
-            size(speed),
-            1000 * latency,
-            size(4 * spread.trained),
-        )
+        log.info(f"Link: {size(speed)}/s, {1000 * latency:.2g} ms latency. Gradients are {size(4 * spread.trained)}.")
         speeds = group.gather_json(process.plan.tokens_per_second)
         kind = Shards if task["shard"] else LocalSteps if every > 1 else Replicas
         team = kind(

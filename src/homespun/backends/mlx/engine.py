@@ -41,6 +41,8 @@ class MlxEngine:
     def __init__(self, device: Device, network: Network, tactics: Tactics, optimizer: Optimizer | None) -> None:
         mx.set_default_device(mx.cpu if device.kind == "cpu" else mx.gpu)
         self.network, self.tactics, self.optimizer = network, tactics, optimizer
+        # Queued work holds its memory. A GPU must be kept fed, and MLX bounds its queue; a CPU gains nothing by one.
+        self.submit = mx.eval if device.kind == "cpu" else mx.async_eval
         self.dtype = getattr(mx, tactics.precision)
         self.decoder = Decoder(network, self.dtype)
         self.head = f"{network.head}.weight"
@@ -82,7 +84,7 @@ class MlxEngine:
 
     def accumulate(self, batch: Batch, scale: float, send: bool = False) -> None:
         assert not send
-        mx.eval(self.loss)  # lets one pass be queued behind another, but no more: each holds its activations
+        self.submit(self.loss)
         picks, targets, count = batch.scored()
         scales = np.where(np.arange(len(picks)) < count, scale, 0).astype(np.float32)
         arrays = [self._rows(batch, batch.inputs), mx.array(picks), mx.array(targets), mx.array(scales)]
@@ -120,7 +122,7 @@ class MlxEngine:
                 )
                 group += [self.weights[name], self.state[name]]
                 if (size := size + spec.size) >= UPDATE_GROUP:
-                    mx.eval(group)
+                    self.submit(group)
                     group, size = [], 0
             mx.async_eval(group)
         self._forget()

@@ -11,12 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from homespun.backends.torch.compiling import any_length, compiled
 from homespun.backends.torch.layers import Module, rms_norm, rotate, swiglu
 from homespun.backends.torch.matmul import linear
 from homespun.backends.torch.packed import PackedLinear
 from homespun.model.adapters import survives
 
 Layer = dict[str, Module]
+Block = Callable[[Tensor, Layer], Tensor]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -29,6 +31,15 @@ class Shared(NamedTuple):
     lora_scale: float
     dropout: float
     noise: Tensor | None  # for each token, when adapters' inputs are dropped
+
+
+def block(x: Tensor, layer: Layer, shared: Shared, attention: Attention, compile: bool) -> Tensor:
+    if not compile:
+        return after_attention(x, attention(*before_attention(x, layer, shared)).flatten(1), layer, shared)
+    any_length(x, shared.cos, shared.sin, shared.noise)
+    attended = attention(*compiled(before_attention)(x, layer, shared)).flatten(1)
+    any_length(attended)
+    return compiled(after_attention)(x, attended, layer, shared)
 
 
 def before_attention(x: Tensor, layer: Layer, shared: Shared) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,20 +1,19 @@
 """The Engine protocol on PyTorch."""
 
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from homespun.backends.engine import Tactics, frozen_type
-from homespun.backends.torch import decoder, kernels, loss
+from homespun.backends.torch import decoder, loss
 from homespun.backends.torch.attention import KeyValueCache, attend
+from homespun.backends.torch.compiling import can_compile
 from homespun.backends.torch.layers import rms_norm
 from homespun.backends.torch.matmul import matmul
 from homespun.backends.torch.packed import unpack
@@ -29,9 +28,6 @@ from homespun.model.network import EMBEDDING, Network, by_module
 from homespun.model.rope import rope_frequencies
 from homespun.optim.rules import Optimizer, Rates
 from homespun.tensors import BFLOAT16, Array
-
-log = logging.getLogger(__name__)
-F = TypeVar("F")
 
 
 class TorchEngine:
@@ -52,7 +48,8 @@ class TorchEngine:
         self.frequencies = self._put(frequencies)
         self.caches = [KeyValueCache() for _ in range(self.shape.layers)]
         self.sending = False
-        self.functions: dict[Any, Any] = {}
+        if tactics.compile and not can_compile(self.device):
+            self.tactics = replace(tactics, compile=False)
 
     def load(self, tensors: Iterable[tuple[str, Array]]) -> None:
         for key, array in tensors:
@@ -92,7 +89,7 @@ class TorchEngine:
         embedded.requires_grad_(table.requires_grad or (self.tactics.compile and not self.network.first_trained))
         hidden = self._hidden(embedded, batch, picks)
         with torch.no_grad():
-            softmax = kernels.cross_entropy if kernels.serves(hidden) else self._compiled(loss.softmax_loss)
+            softmax = loss.softmax_for(hidden, self.tactics.compile)
             arguments = (head.grad, self._put(targets), scales, self.tactics.loss_chunk, softmax)
             total, grad = loss.chunked_loss(hidden, self._matrix(self.network.head, self.dtype), *arguments)
         backward(hidden, grad)
@@ -122,7 +119,7 @@ class TorchEngine:
     def step(self, rates: Rates | None) -> None:
         assert self.updater
         if rates is not None:
-            self.updater.apply(self.weights, rates, self._compiled)
+            self.updater.apply(self.weights, rates, self.tactics.compile)
         self.updater.forget()
         self.loss.zero_()
 
@@ -131,9 +128,8 @@ class TorchEngine:
         picks, targets, count = batch.scored()
         hidden = self._hidden(self._matrix(EMBEDDING, torch.float32, self._put(batch.inputs)), batch, picks)
         head = self._matrix(self.network.head, self.dtype)
-        losses, hits = to_numpy(loss.chunked_scores(hidden, head, self._put(targets), self.tactics.loss_chunk))[
-            :, :count
-        ]
+        scores = loss.chunked_scores(hidden, head, self._put(targets), self.tactics.loss_chunk)
+        losses, hits = to_numpy(scores)[:, :count]
         return losses, hits.astype(bool)
 
     @torch.inference_mode()
@@ -183,67 +179,30 @@ class TorchEngine:
         angles = self._put(positions.astype(np.float32))[:, None, None] * self.frequencies
         cos = (torch.cat([angles.cos()] * 2, -1) * self.rope_gain).to(self.dtype)
         sin = (torch.cat([-angles.sin(), angles.sin()], -1) * self.rope_gain).to(self.dtype)
-        lora = self.network.lora
-        shared = decoder.Shared(
-            cos, sin, self.shape.norm_eps, lora.scale if lora else 0.0, lora.dropout if lora else 0.0, noise
-        )
-        before, after = decoder.before_attention, decoder.after_attention
-        if training := torch.is_grad_enabled():  # scoring is too small a share of a run to repay compiling
-            before, after = self._compiled(before), self._compiled(after)
-
-        def any_length(x: Tensor) -> Tensor:
-            """Compile for every count of tokens at once, and not first for this one."""
-            if training and self.tactics.compile:
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-            return x
-
-        for per_token in (cos, sin, *([] if noise is None else [noise])):
-            any_length(per_token)
+        scale, dropout = (lora.scale, lora.dropout) if (lora := self.network.lora) else (0.0, 0.0)
+        shared = decoder.Shared(cos, sin, self.shape.norm_eps, scale, dropout, noise)
+        training = torch.is_grad_enabled()
+        compile = training and self.tactics.compile  # scoring is too small a share of a run to repay compiling
 
         def block(x: Tensor, layer: decoder.Layer, index: int) -> Tensor:
-            def halves(x: Tensor) -> Tensor:
-                attended = attentions[index](*before(any_length(x), layer, shared)).flatten(1)
-                return after(x, any_length(attended), layer, shared)
-
-            if training and self.sending and x.requires_grad:  # once the input has its gradient, the layer has too
+            run = partial(decoder.block, layer=layer, shared=shared, attention=attentions[index], compile=compile)
+            if self.sending and x.requires_grad:  # once the input has its gradient, the layer has too
                 x.register_hook(lambda grad: self.sender.send_from(index))
             again = training and 0 <= index - self.network.first_trained < self.tactics.recompute
-            return recomputed(halves, x) if again else halves(x)
+            return recomputed(run, x) if again else run(x)
 
         return self._through(x, [partial(block, index=index) for index in range(self.shape.layers)])
 
-    def _through(self, x: Tensor, blocks: list[Callable[[Tensor, decoder.Layer], Tensor]]) -> Tensor:
+    def _through(self, x: Tensor, blocks: list[decoder.Block]) -> Tensor:
         for block, layer in zip(blocks, self.layers, strict=True):
             x = block(x, layer)
         return x
 
-    def _compiled(self, function: F) -> F:
-        if self.tactics.compile and not self.functions and not _can_compile(self.device):
-            self.tactics = replace(self.tactics, compile=False)
-        if not self.tactics.compile:
-            return function
-        if function not in self.functions:
-            self.functions[function] = torch.compile(function, options={"compile_threads": 1})  # type: ignore[call-overload]
-        return self.functions[function]
-
     def _put(self, array: Array) -> Tensor:
         tensor = torch.from_numpy(array)
-        # From pageable memory, a copy to the card would wait for all the work queued before it.
-        return (
-            tensor.pin_memory().to(self.device, non_blocking=True)
-            if self.device.type == "cuda"
-            else tensor.to(self.device)
-        )
-
-
-def _can_compile(device: torch.device) -> bool:
-    try:
-        torch.compile(lambda x: x + 1, options={"compile_threads": 1})(torch.zeros(8, device=device))
-    except Exception as error:  # no C++ compiler, no Triton, no Python headers: each fails in its own way
-        reason = str(error).strip().partition("\n")[0]
-        log.warning("Running without compiling, which is slower: %s", reason)
-        return False
-    return True
+        if self.device.type == "cuda":  # from pageable memory, a copy would wait for all the work queued before it
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
 
 
 def from_numpy(array: Array) -> Tensor:

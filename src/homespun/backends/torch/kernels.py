@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from homespun.data.cache import cached
+from homespun.machine.devices import processor
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def library() -> Any:
         subprocess.run(command, check=True, capture_output=True, start_new_session=True)
 
     try:
-        key = (SOURCE.read_text(encoding="utf-8"), compiler, FLAGS, dict(torch.cpu.get_capabilities()))
+        key = (SOURCE.read_text(encoding="utf-8"), compiler, FLAGS, processor())
         return ctypes.CDLL(str(cached("kernels", key, build) / "kernels.so"))
     except (OSError, subprocess.CalledProcessError):
         log.info(

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from homespun.backends.torch import kernels
+from homespun.backends.torch.compiling import compiled
 from homespun.backends.torch.matmul import add_product, matmul
 
 Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -20,6 +22,12 @@ def softmax_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     else:
         p.scatter_add_(1, targets[:, None], p.new_full((len(p), 1), -1.0))
     return loss, p.to(logits.dtype)
+
+
+def softmax_for(hidden: Tensor, compile: bool) -> Softmax:
+    if kernels.serves(hidden):
+        return kernels.cross_entropy
+    return compiled(softmax_loss) if compile else softmax_loss
 
 
 def chunked_loss(

@@ -3,12 +3,20 @@
 Float32 goes to MKL, which on AMD processors leaves the widest instructions unused; oneDNN is twice as fast there.
 """
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
-PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+from homespun.machine.devices import processor
+
+# oneDNN keeps a kernel for each of the last 1,024 shapes, which with packed chats comes to hundreds of megabytes.
+# One pass uses fewer than this many.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "96")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "96")
+
+PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in processor()[0]
 SMALL = 32  # below this side, oneDNN's reordering costs more than it gains
 
 

@@ -1,6 +1,5 @@
 """The PyTorch engine with its layers sharded by FSDP2. The embedding, the head and the last norm stay whole."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from homespun.backends.engine import Tactics, frozen_type
-from homespun.backends.torch.decoder import Layer
+from homespun.backends.torch.decoder import Block
 from homespun.backends.torch.engine import TorchEngine, to_numpy
 from homespun.backends.torch.update import Updater
 from homespun.machine.devices import Device
@@ -29,7 +28,7 @@ class _Holder(nn.Module):
         super().__init__()
         self.names = names
 
-    def forward(self, x: Tensor, block: Callable[[Tensor, Layer], Tensor]) -> Tensor:
+    def forward(self, x: Tensor, block: Block) -> Tensor:
         return block(
             x, {module: {part: self.held(name) for part, name in parts.items()} for module, parts in self.names.items()}
         )
@@ -41,7 +40,7 @@ class _Holder(nn.Module):
 class _Stack(nn.ModuleList):
     """The root, through which FSDP2 learns the order of the layers and fetches each one ahead."""
 
-    def forward(self, x: Tensor, blocks: list[Callable[[Tensor, Layer], Tensor]]) -> Tensor:
+    def forward(self, x: Tensor, blocks: list[Block]) -> Tensor:
         for holder, block in zip(self, blocks, strict=True):
             x = holder(x, block)
         return x
@@ -121,7 +120,7 @@ class ShardedEngine(TorchEngine):
         name = key.partition(":")[0]
         super()._take(key, tensor[rows(name, self.network.tensors[name])])
 
-    def _through(self, x: Tensor, blocks: list[Callable[[Tensor, Layer], Tensor]]) -> Tensor:
+    def _through(self, x: Tensor, blocks: list[Block]) -> Tensor:
         return self.stack(x, blocks)
 
 

@@ -1,11 +1,11 @@
 """Applying the update rules to PyTorch tensors."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from homespun.backends.torch.compiling import compiled
 from homespun.backends.torch.matmul import matmul
 from homespun.model.network import Spec
 from homespun.optim.rules import EPS, Optimizer, Rates
@@ -41,10 +41,10 @@ class Updater:
         torch._foreach_zero_(self.buffers)
 
     @torch.no_grad()
-    def apply(self, weights: dict[str, Tensor], rates: Rates, compiled: Callable[[Any], Any]) -> None:
+    def apply(self, weights: dict[str, Tensor], rates: Rates, compile: bool) -> None:
         as_arrays = Rates(*(torch.full((), float(rate), device=self.device) for rate in rates))
         # On a CPU the update is a small share of a step, and compiling it would take longer than it saves.
-        update = self.optimizer.update if self.device.type == "cpu" else compiled(self.optimizer.update)
+        update = compiled(self.optimizer.update) if compile and self.device.type != "cpu" else self.optimizer.update
 
         def updated(spec: Spec, slots: Iterable[str], weight: Tensor, grad: Tensor, *state: Tensor) -> list[Tensor]:
             weight, new = update(self.ops, spec, weight, grad, dict(zip(slots, state, strict=True)), as_arrays)
