@@ -134,7 +134,7 @@ def limit(args):
 
 def growth(args):
     for device in ("cpu", "mlx:cpu"):
-        settings = {"model": "2m", "data": args.text.resolve(), "device": device, "batch_size": 1, "seq_len": 128}
+        settings = {"model": "2m", "data": args.text.resolve(), "device": device, "batch_size": 2, "seq_len": 64}
         _, rows = train(**settings, optimizer="adamw", steps=1000, eval_every=100, save_every=70, val_tokens=1024)
         held = [row["memory_bytes"] for row in rows if "loss" in row]
         print(

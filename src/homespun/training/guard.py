@@ -18,6 +18,7 @@ from homespun.units import size
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+SETTLED = 20  # passes after which caches are full
 # CUDA and MPS, PyTorch's CPU allocator, and MLX each word it differently.
 EXHAUSTED = re.compile(
     r"out of memory|can't allocate memory|not enough memory|malloc\]|ALLOC_FAILED|Insufficient Memory", re.I
@@ -41,10 +42,8 @@ class Guard:
             return
         if (used := self.engine.memory()) > self.device.budget:
             raise MemoryError(f"The process holds {size(used)}, over its budget of {size(self.device.budget)}")
-        if self.device.kind == "cpu" and used > self.tidy_above:
-            # Passes of many sizes leave gaps in the heap. The mark creeps up, so a low plan costs only a few tries.
-            release_heap()
-            self.tidy_above *= 1.003
+        if self.device.kind == "cpu":
+            self._tidy(used)
         if self.device.kind != "cuda" and self.swap.sustained():
             raise MemoryError("The machine keeps swapping")
 
@@ -60,6 +59,15 @@ class Guard:
             # Outside the handler, whose traceback keeps the failed pass's tensors alive.
             self.engine.step(None)
             self._shrink(reason)
+
+    def _tidy(self, used: int) -> None:
+        """Tensors that move about the heap leave touched pages behind. Give those back when they add up."""
+        self.passes += 1
+        if self.passes == SETTLED and not self.job.work.lengths:  # every pass is alike, so this is all that it needs
+            self.tidy_above = min(self.tidy_above, used * 1.003)
+        if used > self.tidy_above:
+            release_heap()
+            self.tidy_above *= 1.001  # so that a mark set too low costs only some tries
 
     def _shrink(self, reason: str) -> None:
         tactics = leaner_tactics(self.job.work, self.device, self.job.settings, self.engine.tactics)
@@ -78,5 +86,5 @@ class Guard:
 
     def _cap(self) -> None:
         need = peak_bytes(self.job.work, self.device, self.engine.tactics)
-        self.tidy_above = need * 1.03
+        self.tidy_above, self.passes = need * 1.03, 0
         self.engine.limit(self.device.budget if self.watching else None, need)
