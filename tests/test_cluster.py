@@ -219,9 +219,10 @@ def test_a_model_that_fits_no_device_is_sharded(caplog):
         "device": "cpu,cpu",
         "precision": "float32",
     }
-    whole = homespun.plan(**TINY | settings | {"device": "cpu"}).peak_bytes
+    settings |= {"micro_batch": 1, "recompute": "on"}  # so that nothing leaner is left but to shard
+    whole = homespun.plan(**TINY | settings).peak_bytes
     caplog.set_level("INFO")
-    train(**settings, memory_limit=whole + 10**7)
+    train(**settings, memory_limit=whole - 10**7)
     assert "with the layers sharded" in caplog.text
 
 

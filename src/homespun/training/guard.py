@@ -30,6 +30,9 @@ class OutOfRoom(HomespunError):
 
 
 class Guard:
+    passes: int
+    tidy_above: float
+
     def __init__(self, job: Job, device: Device, engine: Engine) -> None:
         self.job, self.device, self.engine = job, device, engine
         self.watching = not job.settings.force
