@@ -6,7 +6,7 @@ import numpy as np
 
 from homespun.tensors import Array
 
-MEMORY = 0.7  # the weight of earlier steps in a device's speed
+MEMORY = 0.8  # the weight of earlier steps in a device's speed
 
 
 def deal(lengths: Sequence[int], speeds: Sequence[float]) -> list[int]:

@@ -32,6 +32,7 @@ class OutOfRoom(HomespunError):
 class Guard:
     passes: int
     tidy_above: float
+    tidied: bool
 
     def __init__(self, job: Job, device: Device, engine: Engine) -> None:
         self.job, self.device, self.engine = job, device, engine
@@ -68,9 +69,11 @@ class Guard:
         self.passes += 1
         if self.passes == SETTLED and not self.job.work.lengths:  # every pass is alike, so this is all that it needs
             self.tidy_above = min(self.tidy_above, used * 1.003)
-        if used > self.tidy_above:
+        if self.tidied:  # what one pass touched from a tidy start is real need
+            self.tidy_above = max(self.tidy_above, used) * 1.002
+        self.tidied = used > self.tidy_above
+        if self.tidied:
             release_heap()
-            self.tidy_above *= 1.001  # so that a mark set too low costs only some tries
 
     def _shrink(self, reason: str) -> None:
         tactics = leaner_tactics(self.job.work, self.device, self.job.settings, self.engine.tactics)
@@ -89,5 +92,5 @@ class Guard:
 
     def _cap(self) -> None:
         need = peak_bytes(self.job.work, self.device, self.engine.tactics)
-        self.tidy_above, self.passes = need * 1.03, 0
+        self.tidy_above, self.passes, self.tidied = need * 1.03, 0, False
         self.engine.limit(self.device.budget if self.watching else None, need)
