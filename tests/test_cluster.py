@@ -209,21 +209,17 @@ def test_it_listens_on_loopback_alone(devices, launch):
     assert connections and all(each.laddr.ip.endswith("127.0.0.1") for each in connections)
 
 
-def test_a_model_that_fits_no_device_is_sharded(caplog):
-    settings = {
-        "layers": 24,
-        "width": 256,
-        "mlp_width": 1536,
-        "steps": 1,
-        "optimizer": "adamw",
-        "device": "cpu,cpu",
-        "precision": "float32",
-    }
+def test_a_model_that_fits_no_device_is_sharded(monkeypatch):
+    def decision(supervisor, module, task):
+        raise homespun.HomespunError(f"shard is {task['shard']}")
+
+    monkeypatch.setattr("homespun.cluster.supervisor.Supervisor.results", decision)
+    settings = {"layers": 64, "width": 256, "mlp_width": 1536, "steps": 1, "optimizer": "adamw", "device": "cpu,cpu"}
     settings |= {"micro_batch": 1, "recompute": "on"}  # so that nothing leaner is left but to shard
     whole = homespun.plan(**TINY | settings).peak_bytes
-    caplog.set_level("INFO")
-    train(**settings, memory_limit=whole - 10**7)
-    assert "with the layers sharded" in caplog.text
+    for limit, shard in ((whole, False), (whole - 10**7, True)):
+        with pytest.raises(homespun.HomespunError, match=f"shard is {shard}"):
+            train(**settings, memory_limit=limit)
 
 
 def test_local_steps_learn_and_keep_their_outer_state():

@@ -15,6 +15,7 @@ RUNTIME = {
     ("torch", "cuda"): 100 * MB,
 }
 COMPILER = 160 * MB  # PyTorch's, in the process
+FSDP = 300 * MB  # its imports, and on a CPU the gaps that its buffers leave in the heap
 # For the allocator's gaps between short-lived tensors. PyTorch on a CPU has glibc's, which leaves the widest.
 SLACK = {"cpu": 1.25, "mlx:cpu": 1.0}
 GPU_SLACK = 1.1
@@ -72,7 +73,7 @@ def _spread(parts: dict[str, int], work: Work, device: Device) -> dict[str, int]
         # The layer being computed and the next are whole, each twice over while it is gathered.
         gathered = int((4 * parts["weights"] + 2 * parts["gradients"]) * layers / network.shape.layers)
         sliced = {name: int(parts[name] * (1 - share + share / work.shards)) for name, share in held.items()}
-        return parts | sliced | {"exchange": gathered + (0 if device.kind == "cuda" else COMPILER)}
+        return parts | sliced | {"exchange": gathered + (0 if device.kind == "cuda" else FSDP)}
     largest = 4 * max(spec.size for spec in network.trained.values())
     on_host = 3 * largest + 40 * MB + (8 * work.trained if work.local_steps else 0)  # the outer weights and momentum
     return parts | {"exchange": 0 if device.kind == "cuda" else on_host}
