@@ -69,8 +69,10 @@ class Guard:
         self.passes += 1
         if self.passes == SETTLED and not self.job.work.lengths:  # every pass is alike, so this is all that it needs
             self.tidy_above = min(self.tidy_above, used * 1.003)
-        if self.tidied:  # what one pass touched from a tidy start is real need
+        if self.tidied and self.device.backend == "torch":  # what a pass touches from a tidy start is real need
             self.tidy_above = max(self.tidy_above, used) * 1.002
+        elif self.tidied:  # MLX's own cache moves from pass to pass, so one reading proves less
+            self.tidy_above *= 1.001
         self.tidied = used > self.tidy_above
         if self.tidied:
             release_heap()
