@@ -9,42 +9,75 @@ bytes   --sync-every against summing every step, between two network namespaces,
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from common import flags, homespun, spread, train
+import psutil
+from common import flags, homespun, spread
 
 SETTLING = 3  # steps before the shares follow the speeds
+TURN = 2  # whole steps that are timed in each turn
 
 
-def speed(measured):
-    return sum(measured.tokens[SETTLING:]) / sum(measured.seconds[SETTLING:])
+class Trainer:
+    """A run that is frozen between its turns. The machine's speed drifts within a minute, so turns are seconds long."""
+
+    def __init__(self, stack, env=None, **settings):
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        command = [sys.executable, "-m", "homespun", "train", *map(str, flags(name="run", **settings))]
+        self.process = psutil.Popen(command, cwd=self.folder, env=os.environ | (env or {}), stderr=subprocess.DEVNULL)
+        stack.callback(self.signal, signal.SIGKILL)
+
+    def signal(self, number):
+        for process in (*self.process.children(), self.process):
+            process.send_signal(number)
+
+    def steps(self):
+        assert self.process.poll() is None
+        path = self.folder / "runs/run/metrics.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def take_turn(trainers, count=TURN):
+    """Their summed speed, without the step that the freeze cut."""
+    starts = [len(trainer.steps()) + 1 for trainer in trainers]
+    for trainer in trainers:
+        trainer.signal(signal.SIGCONT)
+    while any(len(trainer.steps()) < start + count for trainer, start in zip(trainers, starts, strict=True)):
+        time.sleep(0.2)
+    for trainer in trainers:
+        trainer.signal(signal.SIGSTOP)
+    timed = [trainer.steps()[start:] for trainer, start in zip(trainers, starts, strict=True)]
+    return sum(sum(row["tokens"] for row in rows) / sum(row["seconds"] for row in rows) for rows in timed)
 
 
 def pairs(args):
-    settings = {"data": args.data.resolve(), "seq_len": 128, "steps": 10, "val_tokens": 256}
+    settings = {"data": args.data.resolve(), "seq_len": 128, "steps": 500, "eval_every": 0, "save_every": 500}
+    settings |= {"compile": "off"}
+    env = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     for devices in (["cpu", "cpu"], ["cpu", "mlx:cpu"]):
-        ratios = []
-        for _ in range(args.rounds):
-            joined, rows = train(**settings, device=",".join(devices), batch_size=args.rows)
-            shares = np.median([row["device_tokens"] for row in rows if "loss" in row], axis=0) // 128
-            env = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            with ThreadPoolExecutor() as pool:
-                runs = [
-                    pool.submit(train, env, **settings, device=device, batch_size=int(share))
-                    for device, share in zip(devices, shares, strict=True)
-                ]
-            apart = [speed(run.result()[0]) for run in runs]
-            ratios.append(speed(joined) / sum(apart))
-            print(
-                f"  {devices}: {speed(joined):,.0f} tokens/s together; {apart[0]:,.0f} + {apart[1]:,.0f} apart",
-                flush=True,
-            )
-        print(f"{' + '.join(devices)}: {spread(ratios)} of the summed speed", flush=True)
+        with ExitStack() as stack:
+            joined = Trainer(stack, **settings, device=",".join(devices), batch_size=args.rows)
+            take_turn([joined], SETTLING)
+            shares = np.array(joined.steps()[-1]["device_tokens"]) // 128
+            apart = [
+                Trainer(stack, env, **settings, device=device, batch_size=share)
+                for device, share in zip(devices, shares, strict=True)
+            ]
+            take_turn(apart, 1)
+            together, alone = np.array([(take_turn([joined]), take_turn(apart)) for _ in range(args.rounds)]).T
+        print(
+            f"{' + '.join(devices)}: {together.mean():,.0f} tokens/s together, {alone.mean():,.0f} apart; "
+            f"{spread(together / alone)}",
+            flush=True,
+        )
 
 
 def ip(*arguments):
@@ -118,7 +151,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--rows", type=int, default=96, help="rows of 128 tokens in a step of a pair")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--sync-every", nargs="+", type=int, default=[10])

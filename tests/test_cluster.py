@@ -102,6 +102,13 @@ def test_two_cards_on_nccl(shard):
     assert_matches()
 
 
+def test_processes_of_one_machine_take_the_end_of_a_step_as_they_become_free():
+    settings = RUN | {"batch_size": 31, "steps": 10}
+    train("alone", **settings), train(**settings, device="cpu,mlx:cpu")
+    assert_matches()
+    assert (np.array(column(key="device_tokens")).sum(1) == 31 * 32).all()
+
+
 def test_sharded_muon_and_uneven_slices_save_the_one_format():
     settings = RUN | {"optimizer": "muon", "steps": 5, "recompute": 1, "tie_embeddings": False}
     train("alone", **settings), train(**settings, device="cpu,cpu,cpu", shard=True)

@@ -4,6 +4,7 @@ import logging
 import queue
 import secrets
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -113,6 +114,9 @@ class Supervisor:
         self.meeting.update(stage="running", attempt=fingerprint([card["token"] for card in cards]))
         inbox: queue.Queue[tuple[Worker, Message]] = queue.Queue()
         workers: list[Worker] = []
+        scratch = tempfile.TemporaryDirectory(prefix="homespun-")
+        cpus_of_one_machine = len(cards) == 1 and all(device.kind == "cpu" for device in self.devices)
+        task = task | {"scratch": scratch.name if cpus_of_one_machine else None}
         try:
             for own in self._tasks(cards):
                 workers.append(Worker(module, task | own, inbox))
@@ -139,6 +143,7 @@ class Supervisor:
         finally:
             for worker in workers:
                 worker.end()
+            scratch.cleanup()
 
     def _tasks(self, cards: list[Card]) -> Iterator[Message]:
         place, counts = self.place, [len(card["devices"]) for card in cards]

@@ -8,7 +8,7 @@ import numpy as np
 
 from homespun.backends.engine import Engine
 from homespun.cluster.groups import PIECE, Group
-from homespun.cluster.shares import Speeds, deal
+from homespun.cluster.shares import Pool, Speeds, deal
 from homespun.data.batches import Batch, Example, trained_tokens
 from homespun.errors import HomespunError
 from homespun.optim.rules import Rates
@@ -31,6 +31,14 @@ class Team:
     def share(self, examples: Sequence[Example]) -> Sequence[Example]:
         """This process's part of a step or of a validation."""
         return examples
+
+    def opening(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """What this process begins a step with."""
+        return self.share(examples)
+
+    def more(self) -> Sequence[Example]:
+        """What it takes on once that is done, until nothing is left."""
+        return ()
 
     def counted(self, everyone: Sequence[Example], mine: Sequence[Example]) -> int:
         """The trained tokens by which this process divides its summed loss."""
@@ -79,6 +87,8 @@ class Replicas(Team):
     """Each process holds the whole model, and gradients are summed every step."""
 
     alone = False
+    pool: Pool | None = None
+    pooled: Sequence[Example] = ()
 
     def __init__(
         self,
@@ -100,7 +110,23 @@ class Replicas(Team):
         owners = deal([len(example.inputs) for example in examples], self.speeds.rates.tolist())
         return [example for example, owner in zip(examples, owners, strict=True) if owner == self.group.rank]
 
+    def opening(self, examples: Sequence[Example]) -> Sequence[Example]:
+        if self.pool is None or len(examples) < 6 * self.group.size:  # in a small step, bites would be too coarse
+            self.pooled = ()
+            return self.share(examples)
+        self.pooled = examples[: len(examples) // 3]
+        self.pool.refill(len(self.pooled))
+        return self.share(examples[len(self.pooled) :])
+
+    def more(self) -> Sequence[Example]:
+        if not (self.pool and self.pooled):
+            return ()
+        rates, rank = self.speeds.rates, self.group.rank
+        # A much slower process leaves the last rows to the others, who would otherwise wait for it.
+        return self.pooled[self.pool.take(rates[rank] / rates.sum(), least=int(rates[rank] >= rates.max() / 2))]
+
     def accumulate(self, batch: Batch, scale: float, last: bool) -> None:
+        last = last and not self.pooled
         try:
             self.engine.accumulate(batch, scale, send=last and self.overlap)
         except (MemoryError, RuntimeError) as error:

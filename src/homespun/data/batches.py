@@ -19,6 +19,7 @@ class Example(NamedTuple):
     inputs: Array
     targets: Array
     key: int = 0  # seeds its dropout, which thus does not depend on where or with what it is computed
+    place: int = 0  # in its step
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,12 @@ class Batch:
     targets: Array
     lengths: tuple[int, ...]
     keys: tuple[int, ...]
+    places: tuple[int, ...]
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Batch":
-        inputs, targets, keys = zip(*examples, strict=True)
-        return cls(np.concatenate(inputs), np.concatenate(targets), tuple(map(len, inputs)), keys)
+        inputs, targets, keys, places = zip(*examples, strict=True)
+        return cls(np.concatenate(inputs), np.concatenate(targets), tuple(map(len, inputs)), keys, places)
 
     @classmethod
     def empty(cls) -> "Batch":
@@ -97,9 +99,8 @@ def bucket(length: int) -> int:
 
 def _padded(example: Example, count: int) -> Example:
     """Padding follows the example, so causal attention hides it from every real token."""
-    return Example(
-        np.pad(example.inputs, (0, count)), np.pad(example.targets, (0, count), constant_values=UNTRAINED), example.key
-    )
+    targets = np.pad(example.targets, (0, count), constant_values=UNTRAINED)
+    return example._replace(inputs=np.pad(example.inputs, (0, count)), targets=targets)
 
 
 def trained_tokens(examples: Sequence[Example]) -> int:

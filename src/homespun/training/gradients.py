@@ -91,7 +91,7 @@ class Gradients:
     def _summed(self, examples: Sequence[Example], scale: float, step: int) -> tuple[float, float]:
         """The summed loss and the gradient's norm, over all processes."""
         team, clock = self.team, self.monitor.clock
-        started, mine = clock(), team.share(examples)
+        started, mine = clock(), list(team.opening(examples))
         # Summed, then divided by the whole step's count: this is why passes and devices cannot matter.
         self.attempt(partial(self._accumulate, mine, scale / team.counted(examples, mine)))
         queued = clock()
@@ -104,7 +104,14 @@ class Gradients:
         self.monitor.add(data=data, passes=computed - started - data, exchange=team.exchange_seconds)
         return summed
 
-    def _accumulate(self, examples: Sequence[Example], scale: float) -> None:
+    def _accumulate(self, mine: list[Example], scale: float) -> None:
+        """`mine` grows as more is taken on, so that an attempt after memory ran out does all of it again."""
+        self._pass_over(mine, scale)
+        while more := self.team.more():
+            mine += more
+            self._pass_over(more, scale)
+
+    def _pass_over(self, examples: Sequence[Example], scale: float) -> None:
         batches = self.team.passes(self._passes(examples))
         for place, batch in enumerate(batches, 1):
             self.check()
@@ -120,4 +127,4 @@ class Gradients:
         settings = self.job.settings
         examples = self.job.train.step(step, settings.batch_size, settings.seed)
         keys = np.random.default_rng([settings.seed, step]).integers(2**31, size=len(examples)).tolist()
-        return [example._replace(key=key) for example, key in zip(examples, keys, strict=True)]
+        return [example._replace(key=keys[place], place=place) for place, example in enumerate(examples)]

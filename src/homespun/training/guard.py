@@ -37,6 +37,7 @@ class Guard:
     def __init__(self, job: Job, device: Device, engine: Engine) -> None:
         self.job, self.device, self.engine = job, device, engine
         self.watching = not job.settings.force
+        self.even = not job.work.lengths and job.work.processes == 1  # whether every pass is alike
         self.swap = SwapWatch()
         self._cap()
 
@@ -67,7 +68,7 @@ class Guard:
     def _tidy(self, used: int) -> None:
         """Tensors that move about the heap leave touched pages behind. Give those back when they add up."""
         self.passes += 1
-        if self.passes == SETTLED and not self.job.work.lengths:  # every pass is alike, so this is all that it needs
+        if self.passes == SETTLED and self.even:  # then this is all that it needs
             self.tidy_above = min(self.tidy_above, used * 1.003)
         if self.tidied and self.device.backend == "torch":  # what a pass touches from a tidy start is real need
             self.tidy_above = max(self.tidy_above, used) * 1.002
@@ -95,4 +96,6 @@ class Guard:
     def _cap(self) -> None:
         need = peak_bytes(self.job.work, self.device, self.engine.tactics)
         self.tidy_above, self.passes, self.tidied = need * 1.03, 0, False
+        if self.job.work.processes > 1:  # shares keep changing, and pages given back would be wanted again at once
+            self.tidy_above = max(self.tidy_above, min(need * 1.15, self.device.budget * 0.9))
         self.engine.limit(self.device.budget if self.watching else None, need)

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from homespun.backends.engine import Engine
 from homespun.cluster.catching_up import catch_up
 from homespun.cluster.outer import LocalSteps
+from homespun.cluster.shares import Pool
 from homespun.cluster.teams import Replicas, Shards, Team
 from homespun.cluster.workers import Line, serve
 from homespun.machine.devices import Device
@@ -48,6 +50,8 @@ def work(line: Line) -> Iterator[Tick]:
         )
         if isinstance(team, LocalSteps):
             team.begin(every, saved)
+        elif kind is Replicas and task["scratch"]:
+            team.pool = Pool(Path(task["scratch"]))
         return team
 
     yield from process.ticks(lambda: line.stop, team_for)
