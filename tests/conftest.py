@@ -36,6 +36,13 @@ def workplace(tmp_path, monkeypatch):
     write_corpus(tmp_path / "corpus.jsonl")
 
 
+@pytest.fixture(autouse=True)
+def no_pictures(request, monkeypatch):
+    """Drawing loss.png takes longer than a tiny run does."""
+    if not request.node.get_closest_marker("pictures"):
+        monkeypatch.setattr("homespun.training.run.draw_runs", lambda folders, path: None)
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a command in this process. Returns its status, standard output and standard error."""

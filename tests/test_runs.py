@@ -31,6 +31,7 @@ def saved_steps(name="run"):
     return sorted(RunFolder.named(name).checkpoints.paths())
 
 
+@pytest.mark.pictures
 def test_the_run_folder(capfd):
     result = train(eval_every=4)
     assert capfd.readouterr().out == ""

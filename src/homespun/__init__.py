@@ -7,7 +7,7 @@ from homespun.errors import HomespunError, InputError
 from homespun.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from homespun.api import doctor, eval, export, generate, plan, plot, preview, tokenizer, train
+    from homespun.api import doctor, eval, export, find_lr, generate, plan, plot, preview, tokenizer, train
 
 __all__ = [
     "HomespunError",
@@ -15,6 +15,7 @@ __all__ = [
     "doctor",
     "eval",
     "export",
+    "find_lr",
     "generate",
     "plan",
     "plot",

@@ -1,36 +1,33 @@
 """The Python twin of each command. These return values and print nothing; notices go to the `homespun` logger."""
 
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from homespun.charts import draw_runs
+from homespun.charts import draw_runs, require_picture
 from homespun.cluster.layout import find_place
-from homespun.cluster.teams import Team
 from homespun.data.bpe import train_bpe
-from homespun.data.datasets import holds_chats, open_dataset, require_rows
+from homespun.data.remote import local_files
 from homespun.data.rows import Reading
-from homespun.data.sources import find_files
+from homespun.data.vocabulary import read_specials
 from homespun.diagnosis.reports import Report, examine_cluster, examine_machine, examine_runs
 from homespun.errors import InputError
-from homespun.exporters.checked import write_export
 from homespun.files import new_folder, require_vacant
-from homespun.planning.inference import load_engine
 from homespun.planning.plans import Plan
 from homespun.runs.folder import RUNS, RunFolder
+from homespun.runs.legacy import LegacyRun
 from homespun.runs.models import open_model
 from homespun.sampling import Sampler, open_speaker
-from homespun.scoring import Scores, score_data
-from homespun.settings.reading import read_settings, read_yaml
-from homespun.settings.schema import PlanRequest, PreviewRequest, Request
+from homespun.scoring.evaluation import TaskScores, evaluate_data, evaluate_tasks
+from homespun.scoring.perplexity import Scores
+from homespun.settings.reading import read_config, read_settings
+from homespun.settings.schema import PlanRequest, PreviewRequest, Request, SweepRequest
 from homespun.training.forecast import plan_job
 from homespun.training.job import resolve, run_name
 from homespun.training.preflight import budgeted_device, local_devices
 from homespun.training.previews import Preview, preview_job
 from homespun.training.run import Trained, run_training, summary
-
-log = logging.getLogger(__name__)
+from homespun.training.sweep import Sweep, find_rate
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,7 +51,7 @@ def train(**settings: Any) -> Trained:
 @_takes(PlanRequest)
 def plan(*, hardware: str | None = None, link: str | None = None, **settings: Any) -> Plan:
     """Whether the run fits, how it would be computed and how long it would take. Loads no weights."""
-    return plan_job(read_settings(settings), hardware, link)
+    return plan_job(read_settings(settings, planning=True), hardware, link)
 
 
 @_takes(PreviewRequest)
@@ -64,6 +61,13 @@ def preview(*, examples: int = 20, **settings: Any) -> Preview:
         raise InputError(f"examples cannot be {examples}: it should be 0 or more.")
     given = read_settings(settings)
     return preview_job(resolve(given, demo=not given.data), examples)
+
+
+@_takes(SweepRequest)
+def find_lr(*, out_path: Place | None = None, **settings: Any) -> Sweep:
+    """Sweep the learning rate, plot the loss against it and suggest one. No run is made or changed."""
+    given = read_settings(settings)
+    return find_rate(given, require_picture(Path(out_path or RUNS / f"{run_name(given)}-lr.png")))
 
 
 def doctor(
@@ -99,42 +103,51 @@ def generate(
     checkpoint: str | int = "last",
     device: str = "auto",
     precision: str = "auto",
+    trust_remote_code: bool = False,
 ) -> str:
     """The continuation of a text, or a chat model's answer to a message or to a list of messages."""
     sampler = Sampler(max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed)
-    speaker = open_speaker(run, checkpoint, device, precision, chat, system)
+    speaker = open_speaker(run, checkpoint, device, precision, chat, system, trust_remote_code)
     return "".join(speaker.stream(prompt, sampler))
 
 
 def eval(
     run: Place,
-    data: Place | Sequence[Place],
+    data: Place | Sequence[Place] = (),
     *,
+    tasks: str | Sequence[str] = (),
+    shots: int | None = None,
+    max_rows: int | None = None,
     seq_len: int | None = None,
     columns: str | dict[str, str] | None = None,
     skip_bad_rows: bool = False,
     checkpoint: str | int = "last",
     device: str = "auto",
     precision: str = "auto",
-) -> Scores:
-    """Loss, perplexity and bits per byte over all of a text, or over the answers in chats."""
-    settings = read_settings({"data": data, "seq_len": seq_len, "columns": columns, "skip_bad_rows": skip_bad_rows})
-    files = find_files(settings.data)
-    if not files:
-        raise InputError("eval needs --data.")
-    model = open_model(run, checkpoint)
+    trust_remote_code: bool = False,
+) -> Scores | TaskScores:
+    """Loss, perplexity and bits per byte over a text or the answers in chats; `acc` and `acc_norm` too over
+    multiple-choice questions; or the metrics of lm-eval's tasks."""
+    reading = {"data": data, "max_rows": max_rows, "columns": columns, "skip_bad_rows": skip_bad_rows}
+    settings = read_settings(reading | {"seq_len": seq_len, "device": device, "precision": precision})
+    names = [name.strip() for entry in ([tasks] if isinstance(tasks, str) else tasks) for name in entry.split(",")]
+    if bool(settings.data) == bool(names):
+        raise InputError("eval needs --data or --tasks, and not both.")
+    if (shots is not None and not names) or (names and (columns or skip_bad_rows)):
+        raise InputError("shots goes with --tasks; columns and skip_bad_rows go with --data.")
+    model = open_model(run, checkpoint, trust_remote_code)
     settings = settings.but(seq_len=settings.seq_len or model.seq_len)
-    dataset = open_dataset(files, model.vocabulary, settings, holds_chats(files, Reading.of(settings)), model.stops)
-    log.info("Data: %s.", require_rows(dataset, "data").tally)
-    return score_data(Team(load_engine(model, device, precision, settings.seq_len)), dataset, settings.seq_len)
+    return evaluate_tasks(model, settings, names, shots) if names else evaluate_data(model, settings)
 
 
 def plot(*runs: Place, out_path: Place | None = None) -> Path:
-    """Draw the runs' losses. One run's picture goes in its folder by default, and that of several in runs/."""
+    """Draw the runs' losses. One run's picture goes in its folder by default, and any other in runs/."""
     if not runs:
         raise InputError("plot needs at least one run.")
-    folders = [RunFolder.named(run) for run in runs]
-    path = Path(out_path) if out_path else folders[0].picture if len(runs) == 1 else RUNS / "comparison.png"
+    folders = [RunFolder.find(run) or LegacyRun.find(run) or RunFolder.named(run) for run in runs]
+    first = folders[0]
+    own = first.picture if isinstance(first, RunFolder) else RUNS / f"{first.path.resolve().name}.png"
+    path = require_picture(Path(out_path or (own if len(runs) == 1 else RUNS / "comparison.png")))
     draw_runs(folders, path)
     return path
 
@@ -143,18 +156,24 @@ def export(
     run: Place,
     out_path: Place,
     *,
-    format: Literal["hf", "mlx", "adapter", "mlx-adapter"] = "hf",
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    format: Literal["hf", "mlx", "gguf", "adapter", "mlx-adapter"] = "hf",
+    dtype: str | None = None,
+    quant_bits: int | None = None,
     checkpoint: str | int = "last",
     device: str = "auto",
     memory_limit: str | int | None = None,
+    trust_remote_code: bool = False,
 ) -> Path:
     """Write a merged model or an adapter, checked against the trained model. `out_path` must be new or empty."""
+    from homespun.exporters.checked import write_export  # the gguf package would slow every other command's start
+
     path = Path(out_path).expanduser()
     folder = RunFolder.find(run)
     limit = memory_limit or (folder and folder.identity().settings["memory_limit"])
     settings = read_settings({"device": device, "memory_limit": limit})
-    write_export(open_model(run, checkpoint), path, format, dtype, budgeted_device(settings))
+    write_export(
+        open_model(run, checkpoint, trust_remote_code), path, format, dtype, quant_bits, budgeted_device(settings)
+    )
     return path
 
 
@@ -163,19 +182,21 @@ def tokenizer(
     data: Place | Sequence[Place] | None = None,
     vocab_size: int | None = None,
     out_path: Place | None = None,
+    special_tokens: str | dict[str, str] | None = None,
     skip_bad_rows: bool | None = None,
     config: Place | None = None,
 ) -> Path:
     """Train a byte-level BPE. `config` is a settings file, which may also hold `out_path`."""
-    from_file = read_yaml(Path(config)) if config else {}
+    from_file = read_config(Path(config)) if config else {}
     in_file = from_file.pop("out_path", None)
-    flags = {"data": data, "vocab_size": vocab_size, "skip_bad_rows": skip_bad_rows}
+    flags = {"data": data, "vocab_size": vocab_size, "special_tokens": special_tokens, "skip_bad_rows": skip_bad_rows}
     settings = read_settings(from_file | {key: value for key, value in flags.items() if value is not None})
     if not settings.data:
         raise InputError("tokenizer needs --data, or a --config that has it.")
     path = Path(out_path or in_file or "tokenizer").expanduser()
     require_vacant(path)
-    vocabulary = train_bpe(find_files(settings.data), settings.vocab_size or 8192, Reading.of(settings))
+    size, specials = settings.vocab_size or 8192, read_specials(settings.special_tokens)
+    vocabulary = train_bpe(local_files(settings.data, tokens=1000 * size), size, Reading.of(settings), specials)
     with new_folder(path.resolve()) as folder:
         vocabulary.save(folder)
     return path

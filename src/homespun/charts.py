@@ -10,29 +10,28 @@ import numpy as np
 
 from homespun.diagnosis.reports import open_trace, summarize
 from homespun.diagnosis.rules import findings
-from homespun.diagnosis.traces import Finding
+from homespun.diagnosis.traces import Finding, trace_of
 from homespun.errors import InputError
 from homespun.files import write_bytes
 from homespun.runs.folder import RunFolder
+from homespun.runs.legacy import LegacyRun
 from homespun.runs.metrics import read_metrics
+from homespun.tensors import Array
 
 KINDS = ("png", "svg", "pdf", "jpg")
 
 
-def draw_runs(folders: Sequence[RunFolder], path: Path) -> None:
+def draw_runs(folders: Sequence[RunFolder | LegacyRun], path: Path) -> None:
     """Against tokens, so that runs with different batch sizes compare."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    kind = path.suffix[1:].lower()
-    if kind not in KINDS:
-        raise InputError(f"out_path {path} should end in one of: {', '.join(KINDS)}.")
     figure = Figure(figsize=(10, 7), dpi=110, layout="constrained")
     axes = figure.subplot_mosaic([["loss"] * 3, ["speed", "memory", "time"]], height_ratios=[2, 1])
     lines, tops, parts = [], [], {}
     for index, folder in enumerate(folders):
-        trace, color = open_trace(folder.path), f"C{index}"
+        trace, color = open_trace(folder.path) if isinstance(folder, RunFolder) else trace_of("", []), f"C{index}"
         line, top = _draw_curves(axes, folder, findings(trace), color)
         lines.append(line)
         tops.append(top)
@@ -58,18 +57,44 @@ def draw_runs(folders: Sequence[RunFolder], path: Path) -> None:
         axes["loss"].legend(lines, ["run"] * len(lines), loc="upper right").get_texts(), folders, strict=True
     ):
         text.set(text=folder.path.resolve().name, parse_math=False)  # a $ in a name is not TeX
+    _save(figure, path)
+
+
+def draw_sweep(rates: Sequence[float], losses: Sequence[float], smooth: Array, suggestion: float, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.5), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.semilogx(rates, losses, color="C0", alpha=0.25)
+    axes.semilogx(rates, smooth, color="C0")
+    axes.axvline(suggestion, color="C1", linestyle="--", label=f"suggested: {suggestion:g}")
+    axes.set(xlabel="learning rate", ylabel="training loss")
+    axes.grid(alpha=0.25)
+    axes.legend()
+    _save(figure, path)
+
+
+def require_picture(path: Path) -> Path:
+    if path.suffix[1:].lower() not in KINDS:
+        raise InputError(f"out_path {path} should end in one of: {', '.join(KINDS)}.")
+    return path
+
+
+def _save(figure: Any, path: Path) -> None:
     picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        figure.savefig(picture, format=kind)
+        figure.savefig(picture, format=path.suffix[1:].lower())
     path.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(path, picture.getvalue())
 
 
-def _draw_curves(axes: dict[str, Any], folder: RunFolder, found: list[Finding], color: str) -> tuple[Any, float]:
+def _draw_curves(
+    axes: dict[str, Any], folder: RunFolder | LegacyRun, found: list[Finding], color: str
+) -> tuple[Any, float]:
     """Returns the loss's line, and the highest loss worth showing."""
     seen, train, val = 0, [], []
-    for record in read_metrics(folder.metrics):
+    for record in read_metrics(folder.metrics) if isinstance(folder, RunFolder) else folder.metrics():
         seen += record.get("tokens", 0)
         if record.get("loss") is not None:
             train.append(

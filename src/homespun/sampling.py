@@ -67,7 +67,8 @@ class Sampler:
         seen, pending, start = set(prompt), list(prompt), 0
         for _ in range(self.max_tokens):
             while pending:
-                piece, pending = pending[:PREFILL], pending[PREFILL:]
+                most = max(PREFILL, engine.network.prefix)  # a prefix sees all of itself
+                piece, pending = pending[:most], pending[most:]
                 logits = engine.logits(piece, start)[:known]
                 start += len(piece)
             if not np.isfinite(logits).all():
@@ -116,9 +117,15 @@ class Speaker:
 
 
 def open_speaker(
-    run: str | Path, checkpoint: str | int, device: str, precision: str, chat: bool | None, system: str | None
+    run: str | Path,
+    checkpoint: str | int,
+    device: str,
+    precision: str,
+    chat: bool | None,
+    system: str | None,
+    trusted: bool = False,
 ) -> Speaker:
-    model = open_model(run, checkpoint)
+    model = open_model(run, checkpoint, trusted)
     chat = model.chat if chat is None else chat
     if system and not chat:
         raise InputError("system is for chats, and this prompt would be continued as plain text. Add --chat.")

@@ -17,6 +17,7 @@ from homespun.errors import InputError
 Array = NDArray[Any]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int16": "I16", "int8": "I8", "uint8": "U8"}
+CODES |= {"uint32": "U32"}
 
 
 class TensorFiles(Mapping[str, Array]):

@@ -24,6 +24,8 @@ class Tactics:
     loss_chunk: int = 256  # positions whose logits exist at one time
     recompute: int = 0  # how many layers, from the first trained one, keep only their input for the backward pass
     compile: bool = False
+    blockwise: bool = False  # plain attention too goes by blocks, where the framework would hold every score
+    attention_block: int = 128
 
 
 class Engine(Protocol):
@@ -31,6 +33,7 @@ class Engine(Protocol):
     and its optimizer state by `<weight>:<slot>`."""
 
     tactics: Tactics  # all but the precision may change between steps
+    network: Network
     packs: bool  # whether a batch's sequences may differ in length
 
     def load(self, tensors: Iterable[tuple[str, Array]]) -> None:

@@ -16,6 +16,7 @@ COMMANDS = {
     "train": ("runs", "Train a model, or continue a run. With no flags, a two-minute demo."),
     "plan": ("runs", "Say whether a run fits, and how long it will take."),
     "preview": ("runs", "Show exactly what would be trained on."),
+    "find-lr": ("runs", "Sweep the learning rate, and suggest one."),
     "doctor": ("doctoring", "Say why a run is slow, or check this machine."),
     "generate": ("models", "Continue a prompt, or chat."),
     "eval": ("models", "Measure a model on some data."),
@@ -36,7 +37,7 @@ def build() -> App:
         suppress_keyboard_interrupt=False,
     )
     for place, (name, (module, summary)) in enumerate(COMMANDS.items()):
-        app.command(f"homespun.cli.{module}:{name}", name=name, help=summary, sort_key=place)
+        app.command(f"homespun.cli.{module}:{name.replace('-', '_')}", name=name, help=summary, sort_key=place)
     return app
 
 

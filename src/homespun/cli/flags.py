@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
+from homespun.settings.mlx_lm import ALIASES
 from homespun.settings.schema import Request
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -14,6 +15,7 @@ Json = Annotated[bool, Parameter(help="Print the result as one JSON object.", ne
 # The first setting of each group in the help.
 GROUPS = {
     "name": "Model",
+    "attention_mask": "Attention",
     "method": "Fine-tuning",
     "data": "Data",
     "steps": "Length",
@@ -31,7 +33,7 @@ def with_settings(command: F) -> F:
     for name, field in Request.model_fields.items():
         if name in GROUPS:
             group = Group(GROUPS[name], sort_key=list(GROUPS).index(name))
-        kind: Any = {bool: bool, list[str]: list[str]}.get(field.annotation, str)  # type: ignore[arg-type]
+        kind: Any = {bool: bool, bool | None: bool, list[str]: list[str]}.get(field.annotation, str)  # type: ignore[arg-type]
         default = f" Default: {field.default}." if field.default not in (None, [], False) else ""
         options = Parameter(
             help=f"{field.description}{default}",
@@ -47,6 +49,9 @@ def with_settings(command: F) -> F:
                 name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, options]
             )
         )
+    for name, (_, meaning) in ALIASES.items():  # mlx_lm.lora's, which the help leaves to the manual
+        hidden = Annotated[(bool if isinstance(meaning, dict) else str) | None, Parameter(show=False)]  # type: ignore[valid-type]
+        flags.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hidden))
     command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     command.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return command

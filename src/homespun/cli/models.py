@@ -18,6 +18,7 @@ Data = Annotated[
 Checkpoint = Annotated[str, Parameter(help="last, best or a step.")]
 Device = Annotated[str, Parameter(help="auto, cpu, cuda:N, mps, mlx or mlx:cpu.")]
 Precision = Annotated[str, Parameter(help="auto, float32, bfloat16 or float16.")]
+Trust = Annotated[bool, Parameter(help="Run the Python code that comes with the model.", negative=())]
 Skip = Annotated[bool, Parameter(help="Skip and count rows that cannot be parsed.", negative=())]
 
 
@@ -37,6 +38,7 @@ def generate(
     checkpoint: Checkpoint = "last",
     device: Device = "auto",
     precision: Precision = "auto",
+    trust_remote_code: Trust = False,
     json: Json = False,
 ) -> None:
     """Continue a prompt, or chat.
@@ -56,7 +58,7 @@ def generate(
     from homespun.sampling import Sampler, open_speaker
 
     sampler = Sampler(max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed)
-    speaker = open_speaker(run, checkpoint, device, precision, chat, system)
+    speaker = open_speaker(run, checkpoint, device, precision, chat, system, trust_remote_code)
     if json:
         return say_json({"text": "".join(speaker.stream(prompt or "", sampler))})
     if prompt is not None or not speaker.chat:
@@ -85,34 +87,46 @@ def eval(
     *,
     run: Run,
     data: Data = None,
+    tasks: Annotated[list[str] | None, Parameter(consume_multiple=(1, None), negative=(), json_list=False)] = None,
+    shots: int | None = None,
+    max_rows: int | None = None,
     seq_len: int | None = None,
     columns: str | None = None,
     skip_bad_rows: Skip = False,
     checkpoint: Checkpoint = "last",
     device: Device = "auto",
     precision: Precision = "auto",
+    trust_remote_code: Trust = False,
     json: Json = False,
 ) -> None:
-    """Measure loss, perplexity and bits per byte on some data.
+    """Measure a model on text, chats or multiple-choice questions, or on lm-eval's tasks.
 
     Args:
+        tasks: lm-eval's, such as arc_easy, or task files.
+        shots: Worked examples before each question of a task. The default is the task's.
+        max_rows: Score only this many rows of each file or task.
         seq_len: Tokens in a row. The default is the run's.
         columns: Your names for the columns, as in prompt=ask,completion=reply or text=body.
     """
     scores = homespun.eval(
         run,
         data or [],
+        tasks=tasks or (),
+        shots=shots,
+        max_rows=max_rows,
         seq_len=seq_len,
         columns=columns,
         skip_bad_rows=skip_bad_rows,
         checkpoint=checkpoint,
         device=device,
         precision=precision,
+        trust_remote_code=trust_remote_code,
     )
     if json:
         return say_json(scores)
-    for name, value in vars(scores).items():
-        say(f"{name:<14}{value:.4f}" if isinstance(value, float) else f"{name:<14}{value:,}")
+    for task, metrics in getattr(scores, "tasks", {"": vars(scores)}).items():
+        for name, value in metrics.items():
+            say(f"{task} {name:<16}".lstrip() + (f"{value:.4f}" if isinstance(value, float) else f"{value:,}"))
 
 
 def plot(*runs: str, out_path: str | None = None, json: Json = False) -> None:
@@ -129,24 +143,36 @@ def export(
     *,
     run: Run,
     out_path: str,
-    format: Literal["hf", "mlx", "adapter", "mlx-adapter"] = "hf",
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    format: Literal["hf", "mlx", "gguf", "adapter", "mlx-adapter"] = "hf",
+    dtype: str | None = None,
+    quant_bits: int | None = None,
     checkpoint: Checkpoint = "last",
     device: Device = "auto",
     memory_limit: str | None = None,
+    trust_remote_code: Trust = False,
     json: Json = False,
 ) -> None:
     """Write a model for other tools, and check that it gives the trained model's output.
 
     Args:
         out_path: A new or empty folder.
-        format: hf and mlx both write a merged model that transformers and mlx-lm load. adapter is for peft.
-        dtype: The type of a merged model's weights.
+        format: hf and mlx both write a merged model that transformers and mlx-lm load. gguf is for llama.cpp
+            and Ollama, and adapter for peft.
+        dtype: float32, bfloat16, float16, or for gguf q8_0. Default: float16 for gguf, otherwise float32.
+        quant_bits: 4 or 8, to quantise an mlx export.
         memory_limit: The most that the check may take. The default is the run's.
     """
     _say_path(
         homespun.export(
-            run, out_path, format=format, dtype=dtype, checkpoint=checkpoint, device=device, memory_limit=memory_limit
+            run,
+            out_path,
+            format=format,
+            dtype=dtype,
+            quant_bits=quant_bits,
+            checkpoint=checkpoint,
+            device=device,
+            memory_limit=memory_limit,
+            trust_remote_code=trust_remote_code,
         ),
         json,
     )
@@ -157,6 +183,7 @@ def tokenizer(
     data: Data = None,
     vocab_size: int | None = None,
     out_path: str | None = None,
+    special_tokens: str | None = None,
     skip_bad_rows: Skip = False,
     config: str | None = None,
     json: Json = False,
@@ -166,10 +193,16 @@ def tokenizer(
     Args:
         vocab_size: Default: 8192.
         out_path: A new or empty folder. Default: tokenizer.
-        config: A YAML file with any of these settings.
+        special_tokens: In place of <|endoftext|>, as in bos=<s>,eos=</s>.
+        config: A YAML file with any of these settings, or a tokenizer config of mlx-pretrain.
     """
     path = homespun.tokenizer(
-        data=data, vocab_size=vocab_size, out_path=out_path, skip_bad_rows=skip_bad_rows or None, config=config
+        data=data,
+        vocab_size=vocab_size,
+        out_path=out_path,
+        special_tokens=special_tokens,
+        skip_bad_rows=skip_bad_rows or None,
+        config=config,
     )
     _say_path(path, json)
 

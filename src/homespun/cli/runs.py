@@ -102,3 +102,16 @@ def preview(*, examples: int | None = None, json: Json = False, **settings: Any)
     for reason, count in result.reasons.items():
         places = [problem for problem in result.problems if problem["reason"] == reason][:10]
         say(f"\n{reason}: {count:,}" + "".join(f"\n  {place['file']}, line {place['line']}" for place in places))
+
+
+@with_settings
+def find_lr(*, out_path: str | None = None, json: Json = False, **settings: Any) -> None:
+    """Sweep the learning rate over --lr-sweep, or from lr / 100 to lr x 100, and suggest one. No run is changed.
+
+    Args:
+        out_path: Where the plot goes. Default: runs/NAME-lr.png.
+    """
+    result = homespun.find_lr(out_path=out_path, **settings)
+    if json:
+        return say_json(result)
+    say(f"Suggested: --lr {result.lr:g}\nPlot: {result.path}")

@@ -1,7 +1,7 @@
 """Training a byte-level BPE, which can write any text."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ SPLIT = (
 SAMPLE_PER_TOKEN = 4096  # characters of sample for each entry of the vocabulary; more changes few merges
 
 
-def train_bpe(files: Sequence[Path], size: int, reading: Reading) -> Vocabulary:
+def train_bpe(files: Sequence[Path], size: int, reading: Reading, specials: Mapping[str, str]) -> Vocabulary:
     def pieces() -> Iterator[str]:
         return (
             piece for document in read_documents(files, reading, Tally(reading.skip_bad_rows)) for piece in document
@@ -33,12 +33,12 @@ def train_bpe(files: Sequence[Path], size: int, reading: Reading) -> Vocabulary:
         raise InputError(f"There is no text in {files[0]}{' or the other files' if len(files) > 1 else ''}.")
     log.info("Training a tokenizer of %s tokens", f"{size:,}")
     share = SAMPLE_PER_TOKEN * max(size, 8192) / total
-    return _train(_evenly(pieces(), share), size)
+    return _train(_evenly(pieces(), share), size, specials)
 
 
-def byte_vocabulary() -> Vocabulary:
-    """A BPE without merges: 256 bytes and the end token."""
-    return _train(iter(()), 257)
+def byte_vocabulary(specials: Mapping[str, str] | None = None) -> Vocabulary:
+    """A BPE without merges: 256 bytes and the special tokens."""
+    return _train(iter(()), 257, specials or {})
 
 
 def _evenly(pieces: Iterator[str], share: float) -> Iterator[str]:
@@ -50,14 +50,19 @@ def _evenly(pieces: Iterator[str], share: float) -> Iterator[str]:
         seen += len(piece)
 
 
-def _train(pieces: Iterator[str], size: int) -> Vocabulary:
+def _train(pieces: Iterator[str], size: int, specials: Mapping[str, str]) -> Vocabulary:
     tokenizer: Any = Tokenizer(models.BPE())
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(SPLIT), "isolated"), to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=[END], initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+        vocab_size=size,
+        special_tokens=list(specials.values()) or [END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
     )
     tokenizer.train_from_iterator(pieces, trainer)
-    config = {"bos_token": END, "eos_token": END, "pad_token": END, "clean_up_tokenization_spaces": False}
-    return Vocabulary(tokenizer.to_str(), config)
+    vocabulary = Vocabulary(tokenizer.to_str(), {"clean_up_tokenization_spaces": False})
+    return (
+        vocabulary.with_specials(specials) if specials else vocabulary.but(bos_token=END, eos_token=END, pad_token=END)
+    )

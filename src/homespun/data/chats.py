@@ -13,7 +13,7 @@ import numpy as np
 from homespun.data.batches import UNTRAINED, Example
 from homespun.data.cache import cached
 from homespun.data.formats import read_chat
-from homespun.data.order import shuffled
+from homespun.data.order import mixed, shuffled
 from homespun.data.rows import UNDECODED, Reading, Tally, read_rows
 from homespun.data.sources import content_key
 from homespun.data.template import ChatTemplate, Unfit, is_answer
@@ -34,6 +34,8 @@ class Chats:
     path: Path
     index: Array
     tally: Tally
+    ends: tuple[int, ...]  # in the store, of each file; with `mix`, of each source
+    mix: tuple[float, ...] = ()
 
     def __len__(self) -> int:
         return len(self.index)
@@ -57,6 +59,12 @@ class Chats:
 
     def step(self, step: int, batch_size: int, seed: int) -> list[Example]:
         """The examples of a step, counted from 1. An epoch's last step takes what is left, so each is seen once."""
+        if self.mix:
+            ends, places = (
+                np.searchsorted(self.index["start"], self.ends).tolist(),
+                range((step - 1) * batch_size, step * batch_size),
+            )
+            return self.examples([mixed(place, ends, self.mix, seed) for place in places])
         epoch, place = divmod(step - 1, self.steps_for(1, batch_size))
         places = range(place * batch_size, min((place + 1) * batch_size, len(self)))
         return self.examples([shuffled(place, len(self), seed, epoch) for place in places])
@@ -86,28 +94,28 @@ def open_chats(
 ) -> Chats:
     def build(folder: Path) -> None:
         log.info("Tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
-        tally, index = Tally(reading.skip_bad_rows), array("q")
+        tally, index, ends, template = Tally(reading.skip_bad_rows), array("q"), [], ChatTemplate(vocabulary)
         with (folder / "tokens.bin").open("wb") as file:
-            for ids, trained in _encoded(files, ChatTemplate(vocabulary), seq_len, reading, train_on, stops, tally):
-                index.extend(
-                    (file.tell() // 4, len(ids), trained.sum(), len(vocabulary.decode(ids[trained].tolist()).encode()))
-                )
-                file.write(np.where(trained, ids, ~ids).astype("<i4").tobytes())
+            for path in files:
+                for ids, trained in _encoded(path, template, seq_len, reading, train_on, stops, tally):
+                    size = len(vocabulary.decode(ids[trained].tolist()).encode())
+                    index.extend((file.tell() // 4, len(ids), trained.sum(), size))
+                    file.write(np.where(trained, ids, ~ids).astype("<i4").tobytes())
+                ends.append(file.tell() // 4)
             file.flush()
             os.fsync(file.fileno())
         (folder / "index.bin").write_bytes(np.array(index, "<i8").tobytes())
-        write_json(folder / "facts.json", asdict(tally))
+        write_json(folder / "facts.json", {"tally": asdict(tally), "ends": ends})
 
     # The paths are part of the key because the notes on dropped rows name them.
     inputs = (content_key(files), list(map(str, files)), reading)
     folder = cached("chats", (inputs, vocabulary.key, vocabulary.chat_key, seq_len, train_on, sorted(stops)), build)
-    return Chats(
-        folder / "tokens.bin", np.fromfile(folder / "index.bin", INDEX), Tally(**read_json(folder / "facts.json"))
-    )
+    facts, index = read_json(folder / "facts.json"), np.fromfile(folder / "index.bin", INDEX)
+    return Chats(folder / "tokens.bin", index, Tally(**facts["tally"]), tuple(facts["ends"]))
 
 
 def _encoded(
-    files: Sequence[Path],
+    source: Path,
     template: ChatTemplate,
     seq_len: int,
     reading: Reading,
@@ -115,7 +123,7 @@ def _encoded(
     stops: Collection[int],
     tally: Tally,
 ) -> Iterator[tuple[Array, Array]]:
-    for path, line, fields in read_rows(files, reading, tally):
+    for path, line, fields in read_rows([source], reading, tally):
         if fields is None:
             raise InputError(f"{path} is plain text, and the data before it is chats. Train on one kind at a time.")
         try:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from homespun.data.chats import Chats, open_chats
@@ -33,11 +34,25 @@ def holds_chats(files: Sequence[Path], reading: Reading) -> bool:
 
 
 def open_dataset(
-    files: Sequence[Path], vocabulary: Vocabulary, settings: Settings, chat: bool, stops: Collection[int]
+    files: Sequence[Path],
+    vocabulary: Vocabulary,
+    settings: Settings,
+    chat: bool,
+    stops: Collection[int],
+    prefix: int = 0,
 ) -> Dataset:
     if chat:
         return open_chats(files, vocabulary, settings.seq_len, Reading.of(settings), settings.train_on, stops)
-    return open_text(files, vocabulary, settings.seq_len, Reading.of(settings))
+    return replace(open_text(files, vocabulary, settings.seq_len, Reading.of(settings)), prefix=prefix)
+
+
+def as_mixture(data: Dataset, counts: Sequence[int], settings: Settings) -> Dataset:
+    """`counts` has the number of files up to and with each entry of the setting `data`."""
+    ends = [data.ends[count - 1] for count in counts]
+    for entry, start, end in zip(settings.data, [0, *ends], ends, strict=False):
+        if start == end:
+            raise InputError(f"mix gives {entry} a weight, but it adds no rows.")
+    return replace(data, ends=tuple(ends), mix=tuple(settings.mix))
 
 
 def require_rows(data: Dataset, setting: str) -> Dataset:

@@ -9,7 +9,17 @@ PROMPTS = ("prompt", "question", "instruction", "query", "input")
 ANSWERS = ("completion", "answer", "output", "response")
 CONTEXTS = ("input", "context")
 TURNS = ("messages", "conversations", "conversation")
-COLUMNS = ("text", "messages", "system", "prompt", "context", "completion", "tools")  # what `columns` can name
+COLUMNS = (
+    "text",
+    "messages",
+    "system",
+    "prompt",
+    "context",
+    "completion",
+    "tools",
+    "history",
+    "images",
+)  # what `columns` can name
 ROLES = {
     **{"system": "system", "developer": "system", "user": "user", "human": "user"},
     **{"assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant"},

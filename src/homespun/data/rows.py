@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -17,6 +18,7 @@ from homespun.data.tables import BLOCK, Parsed, csv_rows, json_rows, parquet_row
 from homespun.errors import InputError
 from homespun.settings.schema import Settings
 
+ZSTD = b"\x28\xb5\x2f\xfd"
 UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -25,6 +27,7 @@ class Reading(NamedTuple):
 
     skip_bad_rows: bool
     columns: dict[str, str]  # from Homespun's name to the file's
+    max_rows: int | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> "Reading":
@@ -34,7 +37,9 @@ class Reading(NamedTuple):
                 raise InputError(
                     f"columns cannot have {entry!r}. Write NAME=YOUR_COLUMN, with a NAME from: {', '.join(COLUMNS)}."
                 )
-        return cls(settings.skip_bad_rows, {ours.strip(): theirs.strip() for ours, _, theirs in pairs})
+        return cls(
+            settings.skip_bad_rows, {ours.strip(): theirs.strip() for ours, _, theirs in pairs}, settings.max_rows
+        )
 
 
 class Row(NamedTuple):
@@ -88,7 +93,7 @@ def read_rows(files: Sequence[Path], reading: Reading, tally: Tally) -> Iterator
             tally.read += 1
             yield Row(path, 1, None)
             continue
-        for line, value in _parsed(path):
+        for line, value in islice(_parsed(path), reading.max_rows):
             tally.read += 1
             if not isinstance(value, dict):
                 tally.reject(path, line, str(value) if isinstance(value, Exception) else "not a JSON object")
@@ -104,7 +109,7 @@ def read_rows(files: Sequence[Path], reading: Reading, tally: Tally) -> Iterator
 
 def read_blocks(path: Path) -> Iterator[str]:
     line = 1
-    with _readable(path), _open_text(path) as file:
+    with _readable(path), path.open("rb") as raw, as_text(raw) as file:
         while block := file.read(BLOCK):
             if bad := UNDECODED.search(block):
                 line += block.count("\n", 0, bad.start())
@@ -114,12 +119,12 @@ def read_blocks(path: Path) -> Iterator[str]:
 
 
 def _parsed(path: Path) -> Parsed:
-    with _readable(path):
-        if format_of(path) == "parquet":
-            yield from parquet_rows(path)
-        else:
-            with _open_text(path) as file:
-                yield from (csv_rows if format_of(path) == "csv" else json_rows)(file)
+    with _readable(path), path.open("rb") as raw:
+        yield from parse(raw, format_of(path))
+
+
+def parse(raw: Any, kind: str | None) -> Parsed:
+    return parquet_rows(raw) if kind == "parquet" else (csv_rows if kind == "csv" else json_rows)(as_text(raw))
 
 
 @contextmanager
@@ -130,10 +135,14 @@ def _readable(path: Path) -> Iterator[None]:
         raise InputError(f"{path}{',' if str(error).startswith('line') else ':'} {error}.") from None
 
 
-@contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
+def as_text(raw: io.BufferedReader) -> TextIO:
     """Compression and encoding are told from the first bytes. Bad bytes become surrogates, to be found by line."""
-    with path.open("rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "surrogateescape")
+    stream: Any = raw
+    if raw.peek(2)[:2] == b"\x1f\x8b":
+        stream = gzip.GzipFile(fileobj=raw)
+    elif raw.peek(4)[:4] == ZSTD:
+        import pyarrow
+
+        stream = io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
+    wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "surrogateescape")

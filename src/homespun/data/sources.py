@@ -14,7 +14,7 @@ FORMATS |= {".txt": "text", ".md": "text", ".markdown": "text"}
 
 
 def format_of(path: Path) -> str | None:
-    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return FORMATS.get(Path(path.name.lower().removesuffix(".gz").removesuffix(".zst").removesuffix(".zstd")).suffix)
 
 
 def find_files(patterns: Sequence[str], setting: str = "data") -> list[Path]:
@@ -24,7 +24,9 @@ def find_files(patterns: Sequence[str], setting: str = "data") -> list[Path]:
         path = Path(pattern).expanduser()
         if path.is_file():
             if not format_of(path):
-                raise InputError(f"{setting}: {path} is of no known kind. Homespun reads {' '.join(FORMATS)}, and .gz.")
+                raise InputError(
+                    f"{setting}: {path} is of no known kind. Homespun reads {' '.join(FORMATS)}, also as .gz or .zst."
+                )
             found = [path]
         else:
             matches = [path] if pattern and path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))

@@ -4,9 +4,8 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
-from pathlib import Path
-from typing import Any, TextIO
+from itertools import chain, islice
+from typing import Any, BinaryIO, TextIO
 
 MAX_ROW = 2**28  # characters
 BLOCK = 2**20
@@ -81,14 +80,21 @@ def csv_rows(file: TextIO) -> Parsed:
         raise OSError(f"line {reader.line_num}: {error}") from None
 
 
-def parquet_rows(path: Path) -> Parsed:
+def parquet_rows(raw: BinaryIO, skip: int = 0) -> Parsed:
+    """A row group at a time, so that those before `skip` and after the last row wanted are never read."""
     import pyarrow
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
-            yield from enumerate(map(_without_nulls, rows), 1)
+        file, line = pyarrow.parquet.ParquetFile(raw), 1
+        for group in range(file.num_row_groups):
+            count = file.metadata.row_group(group).num_rows
+            if line + count > skip + 1:
+                rows = (
+                    row for batch in file.iter_batches(256, [group], use_threads=False) for row in batch.to_pylist()
+                )
+                yield from islice(enumerate(map(_without_nulls, rows), line), max(skip + 1 - line, 0), None)
+            line += count
     except pyarrow.ArrowException as error:
         raise OSError(error) from None
 

@@ -69,7 +69,7 @@ class ChatTemplate:
 
     def prompt(self, chat: Chat) -> list[int]:
         """The tokens after which the model answers, exactly as they were in training."""
-        return list(self.tokenizer.encode(self._opening(self._escaped(chat))).ids)
+        return list(self.tokenizer.encode(self.opening(self._escaped(chat))).ids)
 
     def encode(self, chat: Chat, train_on: str, stops: Collection[int] = ()) -> tuple[Array, Array]:
         """The tokens, and which are trained. The text is tokenized once, and answers are found by character."""
@@ -94,7 +94,7 @@ class ChatTemplate:
         return ids, trained
 
     def _answer_start(self, chat: Chat, turn: int, text: str) -> int:
-        before = self._opening(Chat(chat.messages[:turn], chat.tools))
+        before = self.opening(Chat(chat.messages[:turn], chat.tools))
         if text.startswith(before):
             return len(before)
         # The template writes a prompt differently from a finished chat. Then see where another answer would differ.
@@ -104,7 +104,7 @@ class ChatTemplate:
             raise Unfit("an answer that the chat template leaves out")
         return next(place for place, (one, two) in enumerate(zip(text + "\0", other, strict=False)) if one != two)
 
-    def _opening(self, chat: Chat) -> str:
+    def opening(self, chat: Chat) -> str:
         """A final space counts as part of the answer, whose first token usually takes it in."""
         return self._render(chat, generating=True).rstrip(" ")
 

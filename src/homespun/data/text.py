@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from homespun.data.batches import UNTRAINED, Example
 from homespun.data.cache import cached
 from homespun.data.documents import read_documents
-from homespun.data.order import shuffled
+from homespun.data.order import mixed, shuffled
 from homespun.data.rows import Reading, Tally
 from homespun.data.sources import content_key
 from homespun.data.vocabulary import Vocabulary
@@ -35,6 +36,9 @@ class Text:
     end: int  # the token that follows each document
     bytes: int  # of the text that the tokens stand for
     tally: Tally
+    ends: tuple[int, ...]  # in the store, of each file; with `mix`, of each source
+    mix: tuple[float, ...] = ()
+    prefix: int = 0  # tokens of each row that see each other, and so cannot be targets
 
     @property
     def tokens(self) -> int:
@@ -50,6 +54,10 @@ class Text:
     def step(self, step: int, batch_size: int, seed: int) -> list[Example]:
         """The rows of a step, counted from 1. Epochs run into each other, so every step is full."""
         places = range((step - 1) * batch_size, step * batch_size)
+        if self.mix:
+            before = [sum(min(max(end - start, 0), length) for start, length in self.spans) for end in self.ends]
+            ends = [-(-tokens // self.seq_len) for tokens in before]
+            return self._rows([mixed(place, ends, self.mix, seed) for place in places])
         return self._rows([shuffled(place % len(self), len(self), seed, place // len(self)) for place in places])
 
     def steps_for(self, epochs: float, batch_size: int) -> int:
@@ -61,7 +69,7 @@ class Text:
             rows = self._rows(range(start, min(start + count, len(self))))
             if start + count >= len(self):
                 rows[-1].targets[self.tokens - (len(self) - 1) * self.seq_len :] = UNTRAINED
-            yield rows
+            yield [row for row in rows if (row.targets != UNTRAINED).any()]
 
     def split(self, count: int, vocabulary: Vocabulary) -> tuple["Text", "Text"]:
         """The rest, and `count` tokens from evenly spaced places. Neither depends on the seed or the row length."""
@@ -95,7 +103,8 @@ class Text:
 
     def _rows(self, indices: Sequence[int]) -> list[Example]:
         tokens = self._take(np.array(indices)[:, None] * self.seq_len + np.arange(-1, self.seq_len))
-        return [Example(row[:-1], row[1:].copy()) for row in tokens]
+        given = np.arange(1, self.seq_len + 1) < self.prefix
+        return [Example(row[:-1], np.where(given, UNTRAINED, row[1:])) for row in tokens]
 
     def _take(self, places: Array) -> Array:
         starts, lengths = np.array(self.spans).T
@@ -113,7 +122,14 @@ def open_text(files: Sequence[Path], vocabulary: Vocabulary, seq_len: int, readi
     facts = read_json(folder / "facts.json")
     spans = ((0, facts["tokens"]),)
     return Text(
-        folder / "tokens.bin", facts["dtype"], spans, seq_len, vocabulary.end, facts["bytes"], Tally(**facts["tally"])
+        folder / "tokens.bin",
+        facts["dtype"],
+        spans,
+        seq_len,
+        vocabulary.end,
+        facts["bytes"],
+        Tally(**facts["tally"]),
+        tuple(facts["ends"]),
     )
 
 
@@ -123,7 +139,8 @@ def _tokenize(files: Sequence[Path], vocabulary: Vocabulary, reading: Reading, f
     dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
     opening = [token for token in vocabulary.opening if token != vocabulary.end]
     bos = vocabulary.decode(opening, special=True)
-    pending: list[str | list[int]] = []
+    pending: list[str | list[int] | None] = []  # None ends a file
+    ends: list[int] = []
     size = written = 0
 
     with (folder / "tokens.bin").open("wb") as file:
@@ -131,10 +148,16 @@ def _tokenize(files: Sequence[Path], vocabulary: Vocabulary, reading: Reading, f
         def flush() -> None:
             encoded = iter(vocabulary.encode_all([part for part in pending if isinstance(part, str)]))
             for part in pending:
-                file.write(np.array(next(encoded) if isinstance(part, str) else part, dtype).tobytes())
+                if part is None:
+                    ends.append(file.tell() // np.dtype(dtype).itemsize)
+                else:
+                    file.write(np.array(next(encoded) if isinstance(part, str) else part, dtype).tobytes())
             pending.clear()
 
-        for document in read_documents(files, reading, tally):
+        for document in (each for path in files for each in chain(read_documents([path], reading, tally), [None])):
+            if document is None:
+                pending.append(None)
+                continue
             pending.append(opening)
             for index, piece in enumerate(document):
                 size += len(piece.encode())
@@ -150,4 +173,6 @@ def _tokenize(files: Sequence[Path], vocabulary: Vocabulary, reading: Reading, f
         tokens = file.tell() // np.dtype(dtype).itemsize
     if not tokens:
         raise InputError(f"There is no text in {files[0]}: {tally}.")
-    write_json(folder / "facts.json", {"dtype": dtype, "tokens": tokens, "bytes": size, "tally": asdict(tally)})
+    write_json(
+        folder / "facts.json", {"dtype": dtype, "tokens": tokens, "bytes": size, "tally": asdict(tally), "ends": ends}
+    )

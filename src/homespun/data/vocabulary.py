@@ -1,11 +1,11 @@
 """A tokenizer with the little that training needs to know about it. Every back end shares it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
 from homespun import hub
 from homespun.errors import InputError
@@ -21,7 +21,7 @@ class Vocabulary:
         self.config = config
 
     @classmethod
-    def open(cls, name: str | Path) -> "Vocabulary":
+    def open(cls, name: str | Path, specials: Mapping[str, str] | None = None) -> "Vocabulary":
         path = Path(name)
         if not path.is_file():
             path = hub.fetch(str(name), hub.TOKENIZER_FILES, "tokenizer.json") / "tokenizer.json"
@@ -38,6 +38,8 @@ class Vocabulary:
             known = vocabulary.tokenizer.token_to_id
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{path} is not a tokenizer ({error}).") from None
+        if specials:
+            return vocabulary.with_specials(specials, str(name))
         ends = [token for token in (config.get("eos_token"), *END_TOKENS) if token and known(token) is not None]
         if not ends:
             raise InputError(f"{path} has no end-of-text token. Name one as eos_token in tokenizer_config.json.")
@@ -52,6 +54,18 @@ class Vocabulary:
 
     def but(self, **config: Any) -> "Vocabulary":
         return Vocabulary(self.definition, self.config | config)
+
+    def with_specials(self, specials: Mapping[str, str], source: str = "the tokenizer") -> "Vocabulary":
+        """Give tokens their roles. One named as bos is put before every text."""
+        tokenizer = Tokenizer.from_str(self.definition)
+        for role, token in specials.items():
+            if tokenizer.token_to_id(token) is None:
+                raise InputError(f"special_tokens names {token} as {role}, and {source} has no such token.")
+        if bos := specials.get("bos"):
+            opening = [{"id": "<bos>", "ids": [tokenizer.token_to_id(bos)], "tokens": [bos]}]
+            tokenizer.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=opening)
+        roles = {f"{role}_token": token for role, token in specials.items() if role in ("bos", "eos", "pad", "unk")}
+        return Vocabulary(tokenizer.to_str(), self.config | roles)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -110,3 +124,11 @@ class Vocabulary:
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special))
+
+
+def read_specials(entries: Sequence[str]) -> dict[str, str]:
+    """The setting `special_tokens`, by role."""
+    specials = {role.strip(): token for role, _, token in (entry.partition("=") for entry in entries)}
+    if specials and not (all(specials.values()) and "eos" in specials):
+        raise InputError("special_tokens are written ROLE=TOKEN, and need an eos, as in bos=<s>,eos=</s>.")
+    return specials

@@ -11,7 +11,9 @@ import numpy as np
 from homespun.backends.engine import Tactics, open_engine
 from homespun.errors import HomespunError, InputError
 from homespun.exporters.adapters import write_mlx_adapter, write_peft_adapter
+from homespun.exporters.card import write_card
 from homespun.exporters.folder import write_model_folder
+from homespun.exporters.gguf_file import read_gguf, write_gguf
 from homespun.files import new_folder, require_vacant
 from homespun.machine.devices import Device
 from homespun.machine.process import release_heap
@@ -25,20 +27,23 @@ from homespun.units import size
 log = logging.getLogger(__name__)
 
 ADAPTERS = {"adapter": write_peft_adapter, "mlx-adapter": write_mlx_adapter}
-FORMATS = ("hf", "mlx", *ADAPTERS)
-TOLERANCE = {"float32": 2e-3, "float16": 0.05, "bfloat16": 0.2}  # of the spread of the logits
+FORMATS = ("hf", "mlx", "gguf", *ADAPTERS)
+DTYPES = ("float32", "float16", "bfloat16", "q8_0")
+TOLERANCE = {
+    "float32": 2e-3,
+    "float16": 0.05,
+    "bfloat16": 0.2,
+    "q8_0": 0.2,
+    "8 bits": 0.2,
+    "4 bits": 0.9,
+}  # of the logits' spread
 PROBE = "User: What did the weaver say about the 12 bolts of cloth, and why?\nAssistant: She said that"
 
 
-def write_export(model: Model, path: Path, kind: str, dtype: str, device: Device) -> None:
-    if kind not in FORMATS or dtype not in TOLERANCE:
-        raise InputError(
-            f"format is one of {', '.join(FORMATS)}, and dtype one of {', '.join(TOLERANCE)}; not {kind} and {dtype}."
-        )
-    if kind in ADAPTERS and not model.base:
-        raise InputError(f"{model.name} has no adapters. Use --format hf.")
-    if kind in ADAPTERS and dtype != "float32":
-        raise InputError("dtype is for merged models. An adapter is always float32.")
+def write_export(model: Model, path: Path, kind: str, dtype: str | None, bits: int | None, device: Device) -> None:
+    dtype = {"f16": "float16", "f32": "float32", "bf16": "bfloat16"}.get(str(dtype), dtype)
+    dtype = dtype or ("float16" if kind == "gguf" or bits else "float32")
+    _refuse_impossible(model, kind, dtype, bits)
     require_vacant(path)
     for source in filter(None, (model, model.base)):
         if path.resolve().is_relative_to(source.path.resolve()):
@@ -53,9 +58,39 @@ def write_export(model: Model, path: Path, kind: str, dtype: str, device: Device
     with new_folder(path.resolve()) as folder:
         if kind in ADAPTERS:
             ADAPTERS[kind](model, folder)
+        elif kind == "gguf":
+            write_gguf(model, folder, dtype)
         else:
-            write_model_folder(model, folder, dtype)
-        _check(model, folder, kind, dtype, device)
+            write_model_folder(model, folder, dtype, bits)
+        storage = f"{bits} bits" if bits else dtype
+        write_card(model, folder, kind, storage)
+        _check(model, folder, kind, storage, device)
+
+
+def _refuse_impossible(model: Model, kind: str, dtype: str, bits: int | None) -> None:
+    shape = model.network.shape
+    problems = {
+        f"format cannot be {kind}: it is one of {', '.join(FORMATS)}": kind not in FORMATS,
+        f"dtype cannot be {dtype}: it is one of {', '.join(DTYPES)}": dtype not in DTYPES,
+        "dtype q8_0 is for --format gguf": dtype == "q8_0" and kind != "gguf",
+        "quant_bits is 4 or 8, and for --format mlx": bits is not None and (kind != "mlx" or bits not in (4, 8)),
+        f"{model.name} has no adapters. Use --format hf": kind in ADAPTERS and not model.base,
+        "dtype is for merged models. An adapter is always float32": kind in ADAPTERS and dtype != "float32",
+        f"No format can express this model's attention, `{shape.pattern}`: other tools would run it as plain causal "
+        "attention, with wrong results. `homespun generate` and `eval` honour it": shape.pattern,
+        "An adapter cannot say that the sliding window was changed. Use --format hf": kind in ADAPTERS
+        and model.base
+        and shape.window != model.base.network.shape.window,
+        f"{kind} cannot express a sliding window of {shape.window}, which transformers can. Use --format hf": kind
+        in ("mlx", "gguf")
+        and (shape.window or model.seq_len) < model.seq_len,
+    }
+    for problem in (problem for problem, found in problems.items() if found):
+        raise InputError(f"{problem}.")
+    if kind == "hf" and shape.window:
+        log.warning(
+            "transformers honours this model's sliding window. mlx-lm ignores it, past %d tokens.", shape.window
+        )
 
 
 def _check(model: Model, folder: Path, kind: str, dtype: str, device: Device) -> None:
@@ -66,6 +101,8 @@ def _check(model: Model, folder: Path, kind: str, dtype: str, device: Device) ->
         network = Network(model.network.shape, adapter.lora, model.network.packed)
         adapter.require_fit(network)
         tensors = chain(model.base.converted(network), adapter.tensors(network))
+    elif kind == "gguf":
+        network, tensors = read_gguf(model, folder)
     else:
         exported = open_model(folder)
         network, tensors = exported.network, exported.tensors()

@@ -1,59 +1,96 @@
 """A Hugging Face model folder, which transformers and mlx-lm both load."""
 
-import math
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from homespun import hub
-from homespun.errors import HomespunError
+from homespun.errors import InputError
+from homespun.exporters.rounding import Rounding
 from homespun.files import write_json
+from homespun.model.network import Network
+from homespun.model.packing import Packing, pack, unpack
 from homespun.model.shape import read_rope
 from homespun.runs.models import Model
 from homespun.tensors import Array, write_tensors
 
 SHARD = 5 * 10**9
-MOST_ROUNDING = 0.25  # of the size of the adapters' change
 
 
-def write_model_folder(model: Model, folder: Path, dtype: str) -> None:
-    change = rounding = 0.0
+def write_model_folder(model: Model, folder: Path, dtype: str, bits: int | None = None) -> None:
+    """With `bits`, matrices are in MLX's quantised layout, which transformers does not read."""
+    packed, rounding = _packed(model.network, bits) if bits else {}, Rounding(model)
+    network = Network(model.network.shape, None, packed)
+
+    @lru_cache(maxsize=1)
+    def parts(module: str) -> dict[str, Array]:
+        found = pack(exact := model.merged(f"{module}.weight"), packed[module])
+        if rounding.watches(module):
+            rounding.note(f"{module}.weight", exact, unpack(found, packed[module]))
+        return found
 
     def fetch(name: str) -> Array:
-        nonlocal change, rounding
-        exact = model.merged(name)
-        stored = exact.astype(dtype, copy=False)
-        if dtype != "float32" and model.network.lora and name.removesuffix(".weight") in model.network.lora.modules:
-            change += float(np.linalg.norm(exact - model.frozen(name))) ** 2
-            rounding += float(np.linalg.norm(exact - stored)) ** 2
+        module, _, part = name.rpartition(".")
+        if module in packed and part != "bias":
+            return parts(module)[part] if part == "weight" else parts(module)[part].astype(dtype)
+        stored = (exact := model.merged(name)).astype(dtype, copy=False)
+        if dtype != "float32" and rounding.watches(name):
+            rounding.note(name, exact, stored)
         return stored
 
-    shards, size = [list[str]()], 0
-    for name, spec in model.network.plain.items():
-        if (size := size + spec.size * np.dtype(dtype).itemsize) > SHARD and shards[-1]:
+    _write_shards(
+        folder,
+        {
+            name: spec.size * (4 if spec.role == "codes" else np.dtype(dtype).itemsize)
+            for name, spec in network.tensors.items()
+        },
+        fetch,
+    )
+    rounding.require_small(f"quant_bits {bits}" if bits else dtype, quantised=bool(bits))
+    stops = sorted(model.stops)
+    config = portable_config(model.config, dtype) | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    if packed:
+        usual = max(packed.values())
+        layout: dict[str, Any] = {"group_size": usual.group, "bits": bits, "mode": "affine"}
+        config["quantization"] = layout | {
+            module: layout | {"group_size": each.group} for module, each in packed.items() if each != usual
+        }
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", {"eos_token_id": stops, "pad_token_id": model.vocabulary.end})
+    model.vocabulary.save(folder)
+
+
+def _packed(network: Network, bits: int) -> dict[str, Packing]:
+    matrices = {
+        name.removesuffix(".weight"): spec.dims[1] for name, spec in network.plain.items() if len(spec.dims) == 2
+    }
+    if not (
+        found := {
+            module: Packing(bits, 32 if columns % 64 else 64)
+            for module, columns in matrices.items()
+            if columns % 32 == 0
+        }
+    ):
+        raise InputError("quant_bits needs matrices whose rows divide into groups of 32, and this model has none.")
+    return found
+
+
+def _write_shards(folder: Path, sizes: dict[str, int], fetch: Callable[[str], Array]) -> None:
+    shards, filled = [list[str]()], 0
+    for name, size in sizes.items():
+        if (filled := filled + size) > SHARD and shards[-1]:
             shards.append([])
-            size = spec.size * np.dtype(dtype).itemsize
+            filled = size
         shards[-1].append(name)
     files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     for file, names in zip(files if len(files) > 1 else ["model.safetensors"], shards, strict=True):
         write_tensors(folder / file, names, fetch)
-    if rounding > MOST_ROUNDING**2 * change:
-        share = math.sqrt(rounding / change)
-        raise HomespunError(
-            f"{dtype} would round away {share:.0%} of the fine-tune. Use --dtype float32, or --format adapter."
-        )
     if len(shards) > 1:
         homes = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        total = model.network.parameters * np.dtype(dtype).itemsize
-        write_json(folder / hub.INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
-    stops = sorted(model.stops)
-    write_json(
-        folder / "config.json",
-        portable_config(model.config, dtype) | {"eos_token_id": stops if len(stops) > 1 else stops[0]},
-    )
-    write_json(folder / "generation_config.json", {"eos_token_id": stops, "pad_token_id": model.vocabulary.end})
-    model.vocabulary.save(folder)
+        write_json(folder / hub.INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes})
 
 
 def portable_config(config: dict[str, Any], dtype: str) -> dict[str, Any]:

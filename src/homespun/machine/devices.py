@@ -46,8 +46,10 @@ class Device:
 
 def find_device(name: str) -> Device:
     name = name.strip().lower()
-    if name == "auto":
-        name = _best()
+    if name in ("auto", "gpu"):
+        asked, name = name, _best()
+        if (asked, name) == ("gpu", "cpu"):
+            log.warning("device is gpu, and this machine has none that Homespun can use. Using the CPU.")
     if name == "cpu" and not installed("torch"):
         name = "mlx:cpu"
     if not re.fullmatch(r"cpu|cuda(:\d+)?|mps|mlx(:cpu)?", name):

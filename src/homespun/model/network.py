@@ -42,6 +42,11 @@ class Network:
     def head(self) -> str:
         return EMBEDDING if self.shape.tied else "lm_head"
 
+    @property
+    def prefix(self) -> int:
+        """The most tokens that see each other both ways."""
+        return self.shape.attention.prefix
+
     @cached_property
     def projections(self) -> dict[str, tuple[int, int, bool]]:
         """Outputs, inputs and bias of each linear map in a layer."""
@@ -67,6 +72,9 @@ class Network:
         for layer in range(s.layers):
             for name, size in norms.items():
                 specs[f"model.layers.{layer}.{name}.weight"] = Spec((size,), "norm", True)
+            if s.pattern and s.pattern.reach:
+                table = Spec((s.heads, 2 * s.pattern.reach + 1), "bias", True)
+                specs[f"model.layers.{layer}.self_attn.relative_bias.weight"] = table
             for name, (outputs, inputs, bias) in self.projections.items():
                 specs[f"model.layers.{layer}.{name}.weight"] = Spec((outputs, inputs), "matrix", True)
                 if bias:

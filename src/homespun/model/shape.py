@@ -1,13 +1,17 @@
 """The shape of a Llama-family decoder, to and from Hugging Face's config.json."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from homespun.errors import InputError
+from homespun.model.code import read_code
+from homespun.model.patterns import Pattern
 from homespun.settings.schema import Settings
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 SCALINGS = ("linear", "llama3", "yarn")
+PATTERN = "homespun_attention"  # the key in a run's config; no export has it
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,19 @@ class Shape:
     mlp_bias: bool
     qk_norm: bool
     window: int | None  # how many keys back a query sees
+    pattern: Pattern | None = None
+
+    @cached_property
+    def attention(self) -> Pattern:
+        """The window and the pattern as one."""
+        pattern = self.pattern or Pattern()
+        return replace(pattern, mask=f"window({self.window}) and ({pattern.mask})") if self.window else pattern
 
 
 def preset_config(settings: Settings, vocab_size: int, end: int) -> dict[str, Any]:
     """The config.json of a model to pretrain: plain Llama."""
     width, heads, kv_heads = settings.width, settings.heads, settings.kv_heads
-    if width % heads or width // heads % 2:
+    if settings.head_dim is None and (width % heads or width // heads % 2):
         raise InputError(f"width {width} over heads {heads} must be a whole, even number: it is the size of a head.")
     if heads % kv_heads:
         raise InputError(f"heads {heads} must be a multiple of kv_heads {kv_heads}.")
@@ -45,7 +56,7 @@ def preset_config(settings: Settings, vocab_size: int, end: int) -> dict[str, An
             scaling["original_max_position_embeddings"] = max(1, int(settings.seq_len / settings.rope_factor))
         if settings.rope_scaling == "llama3":
             scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    return {
+    config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "vocab_size": vocab_size,
@@ -54,10 +65,10 @@ def preset_config(settings: Settings, vocab_size: int, end: int) -> dict[str, An
         "intermediate_size": settings.mlp_width,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
-        "head_dim": width // heads,
+        "head_dim": settings.head_dim or width // heads,
         "max_position_embeddings": settings.seq_len,
         "hidden_act": "silu",
-        "rms_norm_eps": 1e-5,
+        "rms_norm_eps": settings.norm_eps,
         "rope_theta": settings.rope_theta,
         "rope_scaling": scaling,
         "attention_bias": settings.attention_bias,
@@ -66,6 +77,28 @@ def preset_config(settings: Settings, vocab_size: int, end: int) -> dict[str, An
         "bos_token_id": end,
         "eos_token_id": end,
     }
+    return with_pattern(config, settings, end)
+
+
+def with_pattern(config: dict[str, Any], settings: Settings, end: int) -> dict[str, Any]:
+    """The config with the attention that the settings ask for. A Llama with only a sliding window is a Mistral."""
+    if not (settings.attention_mask or settings.attention_score or settings.attention_code):
+        return config
+    code = read_code(settings.attention_code) if settings.attention_code else ""
+    pattern = Pattern(settings.attention_mask or "causal", settings.attention_score or "", code, end)
+    pattern.check(config["num_attention_heads"])
+    if code and not pattern.names_own_code:
+        raise InputError(
+            "attention_code would have no effect: name its functions in attention_mask or attention_score."
+        )
+    config = {key: value for key, value in config.items() if key != PATTERN}
+    if pattern == Pattern(end=end):
+        return config
+    biased = config.get("attention_bias") or config.get("mlp_bias")
+    if pattern.plain_window and config["model_type"] in ("llama", "mistral") and not biased:
+        mistral = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+        return config | mistral | {"sliding_window": pattern.plain_window}
+    return config | {PATTERN: asdict(pattern)}
 
 
 def read_shape(config: dict[str, Any], source: str = "the model") -> Shape:
@@ -104,6 +137,7 @@ def read_shape(config: dict[str, Any], source: str = "the model") -> Shape:
             mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
             qk_norm=family == "qwen3",
             window=config.get("sliding_window", 4096) if family == "mistral" else None,
+            pattern=Pattern(**config[PATTERN]) if PATTERN in config else None,
         )
     except KeyError as error:
         raise InputError(f"{source}: its config.json lacks {error.args[0]}.") from None

@@ -5,19 +5,20 @@ unless a test shows it equal to the rule here.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from homespun.model.network import Spec
-from homespun.optim.storage import Ops, Tensor, decode, encode, join, split
+from homespun.optim.shampoo import Shampoo
+from homespun.optim.storage import Ops, State, Tensor, decode, encode, join, split
+from homespun.settings.schema import Settings
 
-State = dict[str, Tensor]
-
-EPS = 1e-8
-MOMENTUM = 0.95
 # Keller Jordan's quintic, tuned to push all singular values near 1 in five rounds rather than to converge.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-SLOTS = {"adamw": ("mean", "square"), "muon": ("momentum",)}
+MOMENTS = ("mean", "square")
+SLOTS = dict.fromkeys(("adamw", "adam", "shampoo"), MOMENTS) | dict.fromkeys(("muon", "lion", "sgd"), ("momentum",))
+FOR_MATRICES = ("muon", "shampoo")  # the other tensors get AdamW
+COUPLED = ("adam", "sgd")  # these add weight decay to the gradient, as PyTorch's do
 
 
 class Rates(NamedTuple):
@@ -36,12 +37,35 @@ class Optimizer:
     beta2: float
     compensated: bool = False  # hidden matrices and their gradients are bfloat16
     eight_bit: bool = False
+    eps: float = 1e-8
+    momentum: float = 0.95
+    nesterov: bool = True
+    average: float = 0.0
+    shampoo: Shampoo = field(default_factory=Shampoo)
+
+    @classmethod
+    def of(cls, s: Settings) -> "Optimizer":
+        momentum, nesterov = (0.95, True) if s.optimizer == "muon" else (0.9, False)
+        return cls(
+            *(s.optimizer, s.weight_decay, s.beta1, s.beta2),
+            compensated=s.weight_storage == "bfloat16",
+            eight_bit=s.optimizer_bits == 8,
+            eps=s.eps,
+            momentum=momentum if s.momentum is None else s.momentum,
+            nesterov=nesterov if s.nesterov is None else s.nesterov,
+            average=s.average,
+            shampoo=Shampoo(s.shampoo_block, s.shampoo_every, s.shampoo_start),
+        )
 
     def rule(self, spec: Spec) -> str:
-        return self.name if spec.role == "matrix" else "adamw"
+        return "adamw" if self.name in FOR_MATRICES and spec.role != "matrix" else self.name
+
+    def refreshes(self, count: int) -> bool:
+        """Whether this update computes matrix roots, which no framework compiles."""
+        return self.name == "shampoo" and self.shampoo.refreshes(count)
 
     def decay(self, spec: Spec) -> float:
-        return self.weight_decay if len(spec.dims) > 1 else 0.0
+        return self.weight_decay if spec.role not in ("norm", "bias") else 0.0
 
     def storage(self, spec: Spec) -> str:
         """The type of a weight and of its gradient. The embedding's sums over too many chunks to be bfloat16."""
@@ -56,18 +80,31 @@ class Optimizer:
                 slots[f"{slot}_scale"] = ((spec.dims[0], 1), "float32")
             else:
                 slots[slot] = (spec.dims, "float32")
-        return slots
+        if self.rule(spec) == "shampoo":
+            slots |= {slot: (dims, "float32") for slot, dims in self.shampoo.state(spec.dims).items()}
+        return slots | ({"average": (spec.dims, "float32")} if self.average else {})
 
     def update(
-        self, ops: Ops, spec: Spec, weight: Tensor, grad: Tensor, state: State, rates: Rates
+        self, ops: Ops, spec: Spec, weight: Tensor, grad: Tensor, state: State, rates: Rates, refresh: bool = False
     ) -> tuple[Tensor, State]:
         coded = [slot for slot in state if f"{slot}_scale" in state]
         state = state | {slot: decode(ops, state[slot], state[f"{slot}_scale"], slot == "square") for slot in coded}
         weight = join(ops, weight, state["residue"]) if "residue" in state else weight
         grad = ops.cast(grad, ops.xp.float32) * rates.grad_scale
 
-        direction, new = RULES[self.rule(spec)](self, ops, grad, state, rates.count)
-        weight = weight * (1 - rates.lr * self.decay(spec)) - rates.lr * direction
+        rule, decay = self.rule(spec), self.decay(spec)
+        if rule in COUPLED:
+            grad, decay = grad + decay * weight, 0.0
+        direction, new = RULES[rule](self, ops, grad, state, rates.count)
+        if rule == "shampoo":
+            direction, more = self.shampoo.precondition(
+                ops, grad, new["mean"], direction, state, self.beta2, refresh, rates.count
+            )
+            new |= more
+        weight = weight * (1 - rates.lr * decay) - rates.lr * direction
+        if self.average:  # corrected for starting from zero, like Adam's moments
+            share = (1 - self.average) / (1 - self.average**rates.count)
+            new["average"] = state["average"] + share * (weight - state["average"])
 
         for slot in coded:
             new[slot], new[f"{slot}_scale"] = encode(ops, new[slot], slot == "square", rates.count)
@@ -80,15 +117,26 @@ def adamw(optimizer: Optimizer, ops: Ops, grad: Tensor, state: State, count: Any
     beta1, beta2 = optimizer.beta1, optimizer.beta2
     mean = beta1 * state["mean"] + (1 - beta1) * grad
     square = beta2 * state["square"] + (1 - beta2) * grad * grad
-    direction = mean / (1 - beta1**count) / (ops.xp.sqrt(square / (1 - beta2**count)) + EPS)
+    direction = mean / (1 - beta1**count) / (ops.xp.sqrt(square / (1 - beta2**count)) + optimizer.eps)
     return direction, {"mean": mean, "square": square}
 
 
+def sgd(optimizer: Optimizer, ops: Ops, grad: Tensor, state: State, count: Any) -> tuple[Tensor, State]:
+    momentum = optimizer.momentum * state["momentum"] + grad
+    return grad + optimizer.momentum * momentum if optimizer.nesterov else momentum, {"momentum": momentum}
+
+
+def lion(optimizer: Optimizer, ops: Ops, grad: Tensor, state: State, count: Any) -> tuple[Tensor, State]:
+    """arXiv 2302.06675."""
+    beta1, beta2, momentum = optimizer.beta1, optimizer.beta2, state["momentum"]
+    return ops.xp.sign(beta1 * momentum + (1 - beta1) * grad), {"momentum": beta2 * momentum + (1 - beta2) * grad}
+
+
 def muon(optimizer: Optimizer, ops: Ops, grad: Tensor, state: State, count: Any) -> tuple[Tensor, State]:
-    momentum = MOMENTUM * state["momentum"] + grad
+    direction, new = sgd(optimizer, ops, grad, state, count)
     # An orthogonal matrix has entries of size 1/sqrt(longer side); AdamW's updates have about 0.2.
     scale = 0.2 * math.sqrt(max(grad.shape))
-    return scale * orthogonalize(ops, grad + MOMENTUM * momentum), {"momentum": momentum}
+    return scale * orthogonalize(ops, direction), new
 
 
 def orthogonalize(ops: Ops, matrix: Tensor) -> Tensor:
@@ -102,4 +150,4 @@ def orthogonalize(ops: Ops, matrix: Tensor) -> Tensor:
     return ops.cast(x.T if tall else x, matrix.dtype)
 
 
-RULES = {"adamw": adamw, "muon": muon}
+RULES = {"adamw": adamw, "adam": adamw, "shampoo": adamw, "muon": muon, "lion": lion, "sgd": sgd}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Tensor = Any
+State = dict[str, Tensor]
 GOLDEN = 0.6180339887
 
 
@@ -15,6 +16,9 @@ class Ops(NamedTuple):
     matmul: Callable[[Tensor, Tensor], Tensor]
     amax: Callable[..., Tensor]
     fast: Any  # the type for Newton-Schulz
+    in_float64: Callable[
+        [Callable[[Any, Tensor], Tensor], Tensor], Tensor
+    ]  # calls a function with a module and an array
 
 
 def split(ops: Ops, exact: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,6 +61,18 @@ def inference_bytes(network: Network, device: Device, precision: str) -> int:
     return frozen_bytes(network.tensors.values(), size) + 4 * head + _runtime(network, device)
 
 
+def holds_scores(work: Work, device: Device) -> bool:
+    """Whether the framework's own attention keeps the whole score matrix for the backward pass."""
+    return device.name in ("mlx:cpu", "mps") or (
+        device.name == "mlx" and work.network.shape.head_dim not in FUSED_ON_METAL
+    )
+
+
+def goes_by_blocks(work: Work, device: Device, tactics: Tactics) -> bool:
+    s = work.network.shape
+    return bool(s.pattern or tactics.blockwise or (s.window and work.seq_len > s.window and device.name != "cpu"))
+
+
 def _spread(parts: dict[str, int], work: Work, device: Device) -> dict[str, int]:
     network = work.network
     layers = network.shape.layers * sum(work.matrices) / network.parameters  # their share of the model
@@ -115,10 +127,18 @@ def _backward_scratch(work: Work, device: Device, tactics: Tactics) -> int:
 def _attention(work: Work, device: Device, tactics: Tactics, kept: int) -> int:
     s, length = work.network.shape, work.seq_len
     scores = tactics.micro_batch * s.heads * length * length * _size(tactics)
-    windowed = s.window is not None and length > s.window
-    if device.name == "mlx" and s.head_dim in FUSED_ON_METAL and not windowed:
+    if goes_by_blocks(work, device, tactics) and device.kind != "cuda":
+        tile = (
+            tactics.micro_batch
+            * s.heads
+            * min(tactics.attention_block, length)
+            * min(length, (s.window or length) + 2 * tactics.attention_block)
+            * 4
+        )
+        return tile * (6 if s.attention.score else 4) + 16 * tactics.micro_batch * length * s.heads * s.head_dim
+    if device.name == "mlx" and s.head_dim in FUSED_ON_METAL:
         return 3 * scores * min(length, 1024) // length  # one block of keys at a time
-    if device.backend == "mlx" or device.kind == "metal":
+    if holds_scores(work, device):
         return scores * (kept + 2) + length * length  # every layer keeps its scores
     return tactics.micro_batch * s.heads * length * 4 * kept  # a fused kernel keeps one sum for each row
 
@@ -138,5 +158,5 @@ def _update_scratch(work: Work, device: Device) -> int:
     largest = work.network.shape.vocab_size * work.network.shape.width
     if device.backend == "mlx":
         return 4 * largest * (1 if work.network.lora else 4)
-    muon = 28 * max(work.matrices) if work.optimizer.name == "muon" else 0
-    return max(muon, 0 if device.kind == "cuda" else 4 * largest)
+    whole = {"muon": 28, "shampoo": 80}.get(work.optimizer.name, 0) * max(work.matrices)
+    return max(whole, 0 if device.kind == "cuda" else 4 * largest)

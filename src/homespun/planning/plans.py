@@ -32,6 +32,8 @@ class Plan:
     loss_chunk: int
     recompute: int
     compile: bool
+    blockwise: bool
+    attention_block: int
     tokens_per_second: float
     steps: int | None  # unknown without data or a length
     seconds: float | None

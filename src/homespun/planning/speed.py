@@ -7,6 +7,7 @@ import numpy as np
 from homespun.backends.engine import Tactics
 from homespun.machine.devices import Device
 from homespun.machine.table import Ceiling
+from homespun.planning.memory import goes_by_blocks
 from homespun.planning.work import Work
 
 MATMUL_SHARE = {"cpu": 0.6, "cuda": 0.85, "metal": 0.85}  # of the ceiling, sustained, at the shapes of a real model
@@ -58,8 +59,12 @@ def step_costs(work: Work, device: Device, tactics: Tactics) -> dict[str, Cost]:
     traffic += visits * ((2 * size if network.packed else size) if network.lora else 8)
     exponentials = tokens * s.mlp_width * (forward + backward) + scored * s.vocab_size
     launching = passes * (forward + 2 * backward) * LAUNCH * (2 if network.lora else 1)
+    if goes_by_blocks(work, device, tactics) and device.kind != "cuda":  # the backward pass computes scores again
+        flops += _attention_flops(work, 0) / 3
+        traffic += 12 * tokens * s.heads * work.attended * (forward + 3 * backward)
+        launching += passes * work.seq_len / tactics.attention_block * (forward + 3 * backward) * LAUNCH / 2
     per_weight = 250 if work.optimizer.eight_bit and not (tactics.compile and device.kind != "cpu") else 40
-    update = Cost(work.muon_flops, per_weight * work.trained, 0, LAUNCH)
+    update = Cost(work.update_flops, per_weight * work.trained, 0, LAUNCH)
 
     if device.name == "mlx:cpu":
         # It computes the masked half of attention too. Its norms, rotations and updates go a value at a time,

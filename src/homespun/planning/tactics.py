@@ -8,10 +8,11 @@ from homespun.backends.engine import Tactics
 from homespun.errors import InputError
 from homespun.machine.devices import Device, Precision
 from homespun.machine.table import rated_ceiling
-from homespun.planning.memory import memory_parts
+from homespun.planning.memory import holds_scores, memory_parts
 from homespun.planning.speed import step_seconds
 from homespun.planning.work import Work
 from homespun.settings.schema import Settings
+from homespun.units import round_up
 
 HEADROOM = 1.05  # the most by which a prediction is expected to fall short
 COMPILE_SECONDS = 40.0
@@ -44,7 +45,11 @@ def candidates(work: Work, device: Device, settings: Settings) -> list[Tactics]:
     compiles = [settings.compile == "on"]
     if settings.compile == "auto" and _compiling_pays(work, device, Tactics(precision, rows[-1], chunks[0], layers[0])):
         compiles.append(True)
-    every = (Tactics(precision, *each) for each in itertools.product(rows, chunks, layers, compiles))
+    if device.backend == "mlx" and work.network.shape.pattern:  # a graph would hold one batch's layout
+        compiles = [False]
+    block = round_up(settings.attention_block, 128 if device.kind == "cuda" else 1)  # flex_attention's tiles
+    blockwise = [False, True] if holds_scores(work, device) and work.seq_len > block else [False]
+    every = (Tactics(precision, *each, block) for each in itertools.product(rows, chunks, layers, compiles, blockwise))
     ceiling = rated_ceiling(device, precision)
     return sorted(every, key=lambda tactics: step_seconds(work, device, tactics, ceiling))
 

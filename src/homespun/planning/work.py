@@ -60,7 +60,8 @@ class Work:
     def attended(self) -> float:
         """The length of the sequence that the average token is in."""
         lengths = np.array(self.lengths or self.seq_len, float)
-        return float((lengths**2).sum() / lengths.sum())
+        # A causal token sees half of its sequence, so a window is like a sequence of twice its size.
+        return min(float((lengths**2).sum() / lengths.sum()), 2 * (self.network.shape.window or math.inf))
 
     @cached_property
     def trained(self) -> int:
@@ -107,9 +108,13 @@ class Work:
         return self.network.shape.layers - self.network.first_trained
 
     @cached_property
-    def muon_flops(self) -> float:
-        sides = (sorted(spec.dims) for spec in self.network.trained.values() if self.optimizer.rule(spec) == "muon")
-        return sum(5 * (4 * short * short * long + 2 * short**3) for short, long in sides)
+    def update_flops(self) -> float:
+        sides = [sorted(spec.dims) for spec in self.network.trained.values() if spec.role == "matrix"]
+        if self.optimizer.name == "shampoo":  # an eigendecomposition takes as long as some 100 products
+            block, every, _ = self.optimizer.shampoo
+            return sum(short * long * min(block, long) * (8 + 400 / every) for short, long in sides)
+        muon = self.optimizer.name == "muon"
+        return muon * sum(5 * (4 * short * short * long + 2 * short**3) for short, long in sides)
 
     @property
     def checkpoint_bytes(self) -> int:

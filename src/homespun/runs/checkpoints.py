@@ -33,6 +33,8 @@ class Progress:
     validated: int = 0  # the step of the latest validation
     val_loss: float | None = None
     best_loss: float | None = None
+    plateau_loss: float | None = None  # the last validation loss that counted as an improvement
+    plateau: int = 0  # validations since then
     loss_scale: float = 2.0**16  # for float16
     placement: dict[str, Any] = field(default_factory=dict)  # the automatic choices, for a resume to reuse
 

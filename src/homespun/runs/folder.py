@@ -78,7 +78,7 @@ class RunFolder:
             write_record(aside / "run.json", asdict(identity))
 
     def write_config(self, settings: Settings) -> None:
-        values = settings.model_dump(exclude=set(ACTIONS))
+        values = settings.model_dump(exclude={*ACTIONS, "lr_sweep"})  # lr has the sweep's result
         write_text(self.path / "config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
     def set_aside(self) -> Path:

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from homespun.data.vocabulary import Vocabulary
 from homespun.errors import InputError
 from homespun.files import fingerprint, read_json
 from homespun.model.adapters import Lora
+from homespun.model.code import trust
 from homespun.model.network import Network
 from homespun.model.packing import PARTS, Packing, pack, read_packing, unpack
 from homespun.model.shape import Shape, read_shape
 from homespun.runs.checkpoints import WEIGHTS, Checkpoint
 from homespun.runs.folder import Identity, RunFolder
+from homespun.runs.legacy import LegacyRun
 from homespun.settings.presets import PRESETS
 from homespun.settings.reading import suggestion
 from homespun.tensors import Array, TensorFiles
@@ -36,9 +38,9 @@ class Model:
     network: Network
     seq_len: int
     read: Callable[[], TensorFiles]  # this model's own tensors
+    read_vocabulary: Callable[[], Vocabulary]
     base: "Model | None" = None  # holds the frozen ones, if this is a run that trained adapters
     chat: bool = False  # whether a prompt is a message to answer, or a text to continue
-    vocabulary_path: Path = field(default_factory=Path)
 
     @cached_property
     def own(self) -> TensorFiles:
@@ -46,7 +48,7 @@ class Model:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        vocabulary = Vocabulary.open(self.vocabulary_path)
+        vocabulary = self.read_vocabulary()
         if vocabulary.size > self.network.shape.vocab_size:
             raise InputError(
                 f"{self.name}: its tokenizer has {vocabulary.size} tokens, "
@@ -114,9 +116,19 @@ def stop_ids(config: Mapping[str, Any]) -> list[int]:
     return named if isinstance(named, list) else [] if named is None else [named]
 
 
-def open_model(name: str | Path, checkpoint: str | int = "last") -> Model:
+def open_model(name: str | Path, checkpoint: str | int = "last", trusted: bool = False) -> Model:
+    """With `trusted`, code that comes with the model may run."""
+    model = _find_model(name, checkpoint)
+    if trusted and (pattern := model.network.shape.pattern) and pattern.code:
+        trust(pattern.code)
+    return model
+
+
+def _find_model(name: str | Path, checkpoint: str | int) -> Model:
     if folder := RunFolder.find(name):
         return _from_run(folder, str(checkpoint))
+    if legacy := LegacyRun.find(name):
+        return _from_legacy(legacy, str(checkpoint))
     if not Path(name).expanduser().is_dir() and not hub.is_hub_id(str(name)):
         close = suggestion(str(name), [*PRESETS, *RunFolder.names()])
         raise InputError(f"There is no run, folder, preset or hub id {str(name)!r}.{close}")
@@ -130,8 +142,7 @@ def open_base(identity: Identity) -> Model:
     assert identity.base
     name, version = identity.base["name"], identity.base["version"]
     try:
-        folder = RunFolder.find(name) if Path(name).is_absolute() else None
-        model = _from_run(folder, version) if folder else _from_folder(name, version)
+        model = _find_model(name, version or "last") if Path(name).is_absolute() else _from_folder(name, version)
         if model.key != identity.base["key"]:
             raise InputError("its weights have changed.")
     except InputError as error:
@@ -166,7 +177,18 @@ def _from_folder(name: str, revision: str | None) -> Model:
     chat = (folder / "chat_template.jinja").exists() or (
         tokenizer_config.exists() and bool(read_json(tokenizer_config).get("chat_template"))
     )
-    return Model(name, revision, folder, config, network, min(shape.context, 2048), read, None, chat, folder)
+    return Model(
+        name,
+        revision,
+        folder,
+        config,
+        network,
+        min(shape.context, 2048),
+        read,
+        partial(Vocabulary.open, folder),
+        None,
+        chat,
+    )
 
 
 def _packed_modules(config: dict[str, Any], shape: Shape, folder: Path) -> dict[str, Packing]:
@@ -211,9 +233,28 @@ def _from_run(folder: RunFolder, which: str) -> Model:
         network,
         identity.settings["seq_len"],
         lambda: checkpoint.tensors(WEIGHTS),
+        folder.vocabulary,
     )
     base = open_base(identity) if network.lora else None
-    return replace(model, base=base, chat=identity.chat, vocabulary_path=path / "tokenizer")
+    return replace(model, base=base, chat=identity.chat)
+
+
+def _from_legacy(run: LegacyRun, which: str) -> Model:
+    config, path = run.config(), run.checkpoint(which).resolve()
+    network, weights = Network(read_shape(config)), TensorFiles([path])
+    if any(".self_attn.attn." in name for name in weights):
+        raise InputError(f"{path} is of the fork's own architecture, which is not a Llama.")
+    weights.require({name: spec.dims for name, spec in network.tensors.items()}, path)
+    return Model(
+        str(path),
+        None,
+        run.path.resolve(),
+        config,
+        network,
+        network.shape.context,
+        lambda: weights,
+        lambda: run.vocabulary,
+    )
 
 
 def pick_checkpoint(folder: RunFolder, which: str) -> Checkpoint:

@@ -16,7 +16,7 @@ class Recorder:
 
     def __init__(self, folder: RunFolder | None, progress: Progress, settings: Settings) -> None:
         self.folder, self.metrics = folder, None
-        self.saved_step = progress.step
+        self.saved_step = progress.step if progress.updates else 0
         if folder:
             clear_partial(folder.path)
             folder.checkpoints.rewind(progress.step)

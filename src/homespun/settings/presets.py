@@ -26,6 +26,7 @@ PRESETS = {
     "350m": Preset(28, 1024, 2816, 16, 4, 32768, 2048, 2**18),
     "1b": Preset(20, 2048, 5632, 16, 8, 32768, 2048, 2**19),
 }
+RATES = {"muon": 1.2e-2, "shampoo": 1.2e-2, "adamw": 3e-3, "adam": 3e-3, "lion": 6e-4, "sgd": 0.5}  # at width 128
 DEMO = {"vocab_size": 2048, "seq_len": 128, "batch_size": 16}
 
 
@@ -53,21 +54,22 @@ def pretraining_defaults(settings: Settings) -> dict[str, Any]:
         "seq_len": seq_len,
         "batch_size": max(1, preset.step_tokens // seq_len),
         "optimizer": optimizer,
-        "lr": float(f"{(1.2e-2 if optimizer == 'muon' else 3e-3) * (128 / max(width, 128)) ** 0.75:.2g}"),
+        "lr": float(f"{RATES[optimizer] * (128 / max(width, 128)) ** 0.75:.2g}"),
         "schedule": "wsd",
         "warmup": 0.03,
-        "weight_decay": 0.1,
-        "beta2": 0.95,
+        "weight_decay": {"adam": 0.0, "sgd": 0.0, "lion": 0.5}.get(optimizer, 0.1),
+        "beta2": 0.99 if optimizer == "lion" else 0.95,
     }
 
 
-def tuning_defaults(method: str, chat: bool, longest: int) -> dict[str, Any]:
+def tuning_defaults(method: str, chat: bool, longest: int, optimizer: str | None) -> dict[str, Any]:
+    factor = RATES[optimizer] / RATES["adamw"] if optimizer in ("lion", "sgd") else 1
     return {
         "method": method,
         "seq_len": longest if chat else min(longest, 1024),
         "batch_size": 8,
         "optimizer": "adamw",
-        "lr": 3e-5 if method == "full" else 5e-4,
+        "lr": float(f"{(3e-5 if method == 'full' else 5e-4) * factor:.2g}"),
         "schedule": "linear",
         "warmup": 0.05,
         "weight_decay": 0.0,

@@ -1,7 +1,7 @@
 """From a config file and flags to checked settings: defaults, then the file, then the flags."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,20 @@ import yaml
 from pydantic import ValidationError
 
 from homespun.errors import InputError
+from homespun.settings import llama_factory, mlx_lm, mlx_pretrain
 from homespun.settings.schema import LENGTHS, Settings
+from homespun.settings.translation import Translation
+
+TOOLS = {"mlx-pretrain": mlx_pretrain, "LLaMA-Factory": llama_factory, "mlx-lm": mlx_lm}
 
 
-def read_settings(values: Mapping[str, Any]) -> Settings:
+def read_settings(values: Mapping[str, Any], planning: bool = False) -> Settings:
     """`values` are flags or keyword arguments, among them `config`. None means unset."""
-    flags = {key: value for key, value in values.items() if value is not None}
+    flags = mlx_lm.from_flags({key: value for key, value in values.items() if value is not None})
     config = flags.pop("config", None)
-    from_file = read_yaml(Path(config)) if config is not None else {}
+    from_file = read_config(Path(config), flags, planning) if config is not None else {}
+    if flags.keys() & {"lr", "lr_sweep"}:  # either replaces the file's way of choosing the rate
+        from_file = {key: value for key, value in from_file.items() if key not in ("lr", "lr_sweep")}
     for key in (*from_file, *flags):
         if key not in Settings.model_fields:
             where = f"{config}: " if key in from_file else ""
@@ -34,6 +40,17 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
         where = "" if key in flags else f"{config}: "
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise InputError(f"{where}{key} cannot be {merged[key]!r:.80}: {reason}.") from None
+
+
+def read_config(path: Path, overridden: Collection[str] = (), planning: bool = False) -> dict[str, Any]:
+    """The settings in a file of ours or of another tool."""
+    values = read_yaml(path)
+    for tool, module in TOOLS.items():
+        if module.recognises(values):
+            file = Translation(path, values, overridden, planning)
+            module.translate(file)
+            return file.report(tool)
+    return values
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

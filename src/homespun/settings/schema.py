@@ -11,7 +11,7 @@ from homespun import units
 LENGTHS = ("steps", "epochs", "tokens", "minutes")
 SHAPE = (
     *("layers", "width", "mlp_width", "heads", "kv_heads", "tie_embeddings", "attention_bias", "mlp_bias"),
-    *("rope_theta", "rope_scaling", "rope_factor"),
+    *("rope_theta", "rope_scaling", "rope_factor", "head_dim", "norm_eps"),
 )
 ADAPTER = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_layers", "adapter")
 # These change how fast a run goes and where, not what it computes, so a resumed run may change them.
@@ -22,12 +22,14 @@ PLACEMENT = (
     "recompute",
     "memory_limit",
     "compile",
+    "attention_block",
     "hosts",
     "host_index",
     "shard",
 )
-PACE = ("eval_every", "save_every", "sample_prompts", "peer_timeout", "restarts", "profile")
-ACTIONS = ("overwrite", "force")
+PACE = ("eval_every", "save_every", "sample_prompts", "peer_timeout", "restarts", "profile", "track", "wandb_project")
+ACTIONS = ("overwrite", "force", "trust_remote_code")
+SHAMPOO = ("shampoo_block", "shampoo_every", "shampoo_start")
 
 
 def _texts(value: Any) -> Any:
@@ -53,6 +55,7 @@ def _bytes(value: Any) -> Any:
 
 Texts = Annotated[list[str], BeforeValidator(_texts)]
 Words = Annotated[list[str], BeforeValidator(_words)]
+Numbers = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_words)]
 Count = Annotated[int, BeforeValidator(_count)]
 Bytes = Annotated[int, BeforeValidator(_bytes)]
 
@@ -79,12 +82,23 @@ class Settings(BaseModel):
     mlp_width: int = tuned("Width inside the MLP.", gt=0)
     heads: int = tuned("Attention heads.", gt=0)
     kv_heads: int = tuned("Key and value heads; fewer than heads gives grouped-query attention.", gt=0)
+    head_dim: int | None = setting(None, "Size of a head. The default is width / heads.", gt=0, multiple_of=2)
+    norm_eps: float = setting(1e-5, "Added to the mean square in each norm.", gt=0)
     tie_embeddings: bool = tuned("Use the embedding table as the output head.")
     attention_bias: bool = tuned("Give the attention projections biases.")
     mlp_bias: bool = tuned("Give the MLP projections biases.")
     rope_theta: float = tuned("Base of the rotary positions.", gt=1)
     rope_scaling: Literal["linear", "llama3", "yarn"] | None = setting(None, "How rotary positions are stretched.")
     rope_factor: float | None = setting(None, "How far rope_scaling stretches them.", ge=1)
+
+    attention_mask: str | None = setting(
+        None,
+        "Which keys a query sees: window(N), first(N), prefix(N), documents or blocks(SIZE, RECENT, STRIDE), "
+        "joined by and, or, not.",
+    )
+    attention_score: str | None = setting(None, "Changes to the scores, in order: alibi, relative(N), softcap(CAP).")
+    attention_code: str | None = setting(None, "A Python file whose functions those two settings may name.")
+    attention_block: int = setting(128, "Side of the blocks in which masked attention is skipped.", ge=8)
 
     method: Literal["full", "lora", "qlora"] = tuned("full, lora or qlora. The default for a trained model is lora.")
     lora_rank: int = tuned("Rank of each adapter. Default: 8.", gt=0)
@@ -95,7 +109,12 @@ class Settings(BaseModel):
     adapter: str | None = setting(None, "An adapter of peft or mlx-lm to start from.")
     quant_bits: int = tuned("Bits for each frozen weight in qlora: 4 or 8. Default: the model's own, or 4.")
 
-    data: Texts = setting([], "Files, folders or globs to train on. Without any, the demo text.")
+    data: Texts = setting([], "Files, folders, globs or hf:owner/name[:subset[:split]]. Without any, the demo text.")
+    mix: Numbers = setting([], "A weight for each entry of data: its share of the rows in a step.")
+    max_rows: Count | None = setting(None, "Read only this many rows of each file.", gt=0)
+    hub_tokens: Count | None = setting(
+        None, "About how much of a hub dataset to fetch. The default is what the run uses.", gt=0
+    )
     val_data: Texts = setting([], "Files to validate on. Without any, a small share of data is held out.")
     val_tokens: Count = setting(1_000_000, "The most tokens that one validation scores.", gt=0)
     skip_bad_rows: bool = setting(False, "Skip and count rows that cannot be parsed.")
@@ -104,22 +123,42 @@ class Settings(BaseModel):
     train_on: Literal["answers", "last", "all"] = setting("answers", "In a chat: all answers, the last, or all tokens.")
     tokenizer: str | None = setting(None, "A folder, a hub id or bytes. Without one, a BPE is trained on the data.")
     vocab_size: int = tuned("Size of the BPE to train.", gt=256)
+    special_tokens: Words = setting([], "The tokenizer's bos, eos, pad and others, as in bos=<s>,eos=</s>.")
 
     steps: int | None = setting(None, "Length of the run in optimizer updates.", gt=0)
     epochs: float | None = setting(None, "Length in passes over the data. The default length is one.", gt=0)
     tokens: Count | None = setting(None, "Length in tokens, such as 200M.", gt=0)
     minutes: float | None = setting(None, "Length in minutes; the schedule follows the clock.", gt=0)
+    start_step: int = setting(
+        0, "Begin this many steps into the schedule and the data, to continue another tool's run.", ge=0
+    )
+    patience: int | None = setting(None, "Stop after this many validations in a row without improvement.", gt=0)
+    min_delta: float = setting(0.0, "The least fall in validation loss that patience counts as improvement.", ge=0)
     seq_len: int = tuned("Tokens in a row of text, or the most in a chat.", ge=2)
     batch_size: int = tuned("Rows of text, or chats, in a step.", gt=0)
 
-    optimizer: Literal["adamw", "muon"] = tuned("muon trains hidden matrices with Muon and the rest with AdamW.")
-    lr: float = tuned("Peak learning rate, on AdamW's scale for Muon too.", gt=0)
-    schedule: Literal["cosine", "linear", "constant", "wsd"] = tuned("Decay after warm-up; wsd holds, then decays.")
+    optimizer: Literal["adamw", "muon", "shampoo", "lion", "adam", "sgd"] = tuned(
+        "muon, shampoo, adamw, adam, lion or sgd. The first two leave all but the hidden matrices to AdamW."
+    )
+    lr: float = tuned("Peak learning rate, on AdamW's scale for Muon and Shampoo too.", gt=0)
+    lr_sweep: Numbers = setting([], "LOWEST,HIGHEST,STEPS: sweep these rates first, and train at the one suggested.")
+    schedule: Literal["cosine", "linear", "constant", "wsd", "rising"] = tuned(
+        "cosine, linear, constant or wsd, which holds and then decays. rising is the sweep of find-lr."
+    )
     warmup: float = tuned("Steps of warm-up, or a share of the run if below 1.", ge=0)
     min_lr_ratio: float = setting(0.02, "The last step's rate, as a share of lr.", ge=0, le=1)
-    weight_decay: float = tuned("Decoupled weight decay, on matrices only.", ge=0)
+    weight_decay: float = tuned("Weight decay, on matrices only. adam and sgd add it to the gradient.", ge=0)
     beta1: float = setting(0.9, "Decay of AdamW's first moment.", ge=0, lt=1)
     beta2: float = tuned("Decay of AdamW's second moment.", ge=0, lt=1)
+    eps: float = setting(1e-8, "Added to the root of the second moment.", gt=0)
+    momentum: float | None = setting(None, "Of Muon (default 0.95) and SGD (0.9).", ge=0, lt=1)
+    nesterov: bool | None = setting(None, "Look ahead along the momentum. Default: on for Muon, off for SGD.")
+    shampoo_block: int = setting(256, "The longest side of a block with its own preconditioners.", ge=2)
+    shampoo_every: int = setting(20, "Steps between computations of Shampoo's matrix roots.", gt=0)
+    shampoo_start: int = setting(1, "The first step that Shampoo preconditions. Earlier ones are AdamW's.", gt=0)
+    average: float = setting(
+        0.0, "Decay of a running average of the weights, which is what is validated and used.", ge=0, lt=1
+    )
     grad_clip: float = setting(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
     weight_storage: Literal["float32", "bfloat16"] = setting("float32", "bfloat16 is compensated, and saves memory.")
     optimizer_bits: Annotated[Literal[8, 32], BeforeValidator(_count)] = setting(
@@ -128,7 +167,7 @@ class Settings(BaseModel):
     seed: int = setting(0, "Seeds the initial weights and the order of the data.", ge=0, lt=2**63)
 
     device: str = setting(
-        "auto", "auto, cpu, cuda:N or mps (PyTorch); mlx or mlx:cpu (MLX). A comma list uses them all."
+        "auto", "auto, cpu, cuda:N or mps (PyTorch); mlx or mlx:cpu (MLX); gpu. A comma list uses them all."
     )
     precision: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "The type that matmuls use.")
     micro_batch: int | None = setting(None, "Rows per pass; chosen to fit. Never changes the result.", gt=0)
@@ -141,6 +180,10 @@ class Settings(BaseModel):
     save_every: int | None = setting(None, "Steps between checkpoints. The default goes by the clock.", gt=0)
     sample_prompts: Texts = setting([], "Prompts that the model answers at each validation.")
     profile: bool = setting(False, "Trace the operators of one step, into the run's profile/ folder.")
+    track: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_words)] = setting(
+        [], "Send metrics to tensorboard, wandb or both."
+    )
+    wandb_project: str = setting("homespun", "PROJECT or ENTITY/PROJECT on Weights & Biases.")
 
     hosts: Words = setting([], "Several machines: the same IP:PORT,IP:PORT list on each.")
     host_index: int | None = setting(None, "This machine's place in hosts, from 0.", ge=0)
@@ -153,11 +196,12 @@ class Settings(BaseModel):
 
     overwrite: bool = setting(False, "Start over; the old run of this name is moved aside.")
     force: bool = setting(False, "Train although the plan says that the run does not fit.")
+    trust_remote_code: bool = setting(False, "Run the Python code that comes with the model.")
 
     @field_validator("*", mode="before")
     @classmethod
     def _plain(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             # YAML reads `on` and `off` as booleans. As words they also fail where a number belongs.
             return "on" if value else "off"
         if info.field_name == "device" and isinstance(value, list):
@@ -187,12 +231,16 @@ class Settings(BaseModel):
 class Request(Settings):
     """What `train` takes: the settings, and a file with more of them."""
 
-    config: str | Path | None = setting(None, "A YAML file of settings. Flags override it.")
+    config: str | Path | None = setting(None, "A YAML file of settings, ours or another tool's. Flags override it.")
 
 
 class PlanRequest(Request):
     hardware: str | None = setting(None, "Plan for a machine that you do not have, such as m1-16gb or rtx4090.")
     link: str | None = setting(None, "The speed of the network between devices, such as 10Gbit.")
+
+
+class SweepRequest(Request):
+    out_path: str | Path | None = setting(None, "Where the plot goes.")
 
 
 class PreviewRequest(Request):

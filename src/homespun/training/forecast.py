@@ -7,6 +7,7 @@ from functools import cache
 
 from homespun.backends.ceiling import measured_ceiling
 from homespun.cluster.layout import Place
+from homespun.data.remote import is_remote
 from homespun.errors import InputError
 from homespun.machine.devices import Device
 from homespun.machine.limits import thread_count
@@ -28,7 +29,8 @@ def plan_job(given: Settings, hardware: str | None, link: str | None) -> Plan:
     if link and len(devices) == 1:
         raise InputError("link would have no effect: there is one device.")
     recipe = resolve(given)
-    work = prepare(recipe, weights=False).work if given.data else outline(recipe)
+    at_hand = given.data and not any(map(is_remote, given.data))  # a plan is no reason to download a dataset
+    work = prepare(recipe, weights=False).work if at_hand else outline(recipe)
 
     @cache
     def member(device: Device, processes: int, sharded: bool) -> tuple[Work, Member]:

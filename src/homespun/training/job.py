@@ -1,6 +1,7 @@
 """From the settings that a user gave to everything that a run needs, short of loading the weights."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,11 +13,12 @@ from homespun import hub
 from homespun.data.bpe import byte_vocabulary, train_bpe
 from homespun.data.cache import cached
 from homespun.data.chats import Chats
-from homespun.data.datasets import Dataset, holds_chats, open_dataset, require_rows, split_off_validation
+from homespun.data.datasets import Dataset, as_mixture, holds_chats, open_dataset, require_rows, split_off_validation
 from homespun.data.demo import demo_corpus
+from homespun.data.remote import is_remote, local_files
 from homespun.data.rows import Reading
-from homespun.data.sources import content_key, find_files
-from homespun.data.vocabulary import Vocabulary
+from homespun.data.sources import content_key
+from homespun.data.vocabulary import Vocabulary, read_specials
 from homespun.errors import InputError
 from homespun.files import fingerprint
 from homespun.model.network import Network
@@ -29,9 +31,13 @@ from homespun.runs.models import Model, open_model, stop_ids
 from homespun.settings.presets import DEMO, PRESETS, pretraining_defaults
 from homespun.settings.schema import ADAPTER, LENGTHS, Settings
 from homespun.tensors import Array
-from homespun.training.tuning import chat_vocabulary, method_defaults, refuse_unused, tuned_network
+from homespun.training.averaging import exchanged
+from homespun.training.checks import check_pattern, check_settings, refuse_unused
+from homespun.training.tuning import chat_vocabulary, method_defaults, tuned_config, tuned_network
 
 log = logging.getLogger(__name__)
+
+GLANCE = 2**15  # tokens of a hub dataset that show what kind of rows it has
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,8 @@ class Job:
         """Every tensor to start from, one at a time. `saved` is a checkpoint's, if there is one."""
         network, adapter = self.work.network, self.settings.adapter
         given = set(saved)
-        held = ((name, saved[name]) for name in saved if not name.endswith(":outer"))
+        rename = exchanged if self.settings.average else str
+        held = ((rename(name), saved[name]) for name in saved if not name.endswith(":outer"))
         sources = [held, Adapter.open(adapter).tensors(network) if adapter and not saved else ()]
         for source in [*sources, self.base.converted(network) if self.base and (network.lora or not saved) else ()]:
             for name, array in source:
@@ -90,7 +97,8 @@ def run_name(given: Settings) -> str:
         return given.name
     if not given.data:
         return "demo" if given.model == "2m" else f"demo-{_word(given.model)}"
-    first = Path(os.path.abspath(re.split(r"[*?]", given.data[0])[0]))
+    entry = given.data[0].split(":")[1] if is_remote(given.data[0]) else given.data[0]
+    first = Path(os.path.abspath(re.split(r"[*?]", entry)[0]))
     return f"{_word(given.model) or 'model'}-{_word(first.name.partition('.')[0]) or 'data'}"
 
 
@@ -98,10 +106,11 @@ def resolve(given: Settings, demo: bool = False, base: Model | None = None) -> R
     """Fill in the defaults. A resumed run brings the `base` that it began from."""
     preset = given.model.lower() in PRESETS
     if not preset:
-        base = base or open_model(given.model)
+        base = base or open_model(given.model, trusted=given.trust_remote_code)
     if base and demo:
         raise InputError(f"Fine-tuning {given.model} needs --data.")
-    files = find_files(given.data)
+    inputs = _inputs(given)
+    files = local_files(inputs["data"], tokens=GLANCE)
     chat = holds_chats(files, Reading.of(given)) if files else base is not None
     if not chat:
         refuse_unused(given, ("chat_template", "train_on"), "the data is plain text")
@@ -119,22 +128,49 @@ def resolve(given: Settings, demo: bool = False, base: Model | None = None) -> R
         refuse_unused(given, (*ADAPTER, "quant_bits"), f"{given.model} is a preset, which is trained in full")
         defaults = pretraining_defaults(given.but(**chosen))
     # Absolute, so that config.yaml repeats the run from any folder.
-    places: dict[str, Any] = {key: list(map(_absolute, getattr(given, key))) for key in ("data", "val_data")}
+    places: dict[str, Any] = {
+        key: [each if is_remote(each) else _absolute(each) for each in inputs[key]] for key in inputs
+    }
+    places |= {"attention_code": _absolute(given.attention_code)} if given.attention_code else {}
     for key in ("tokenizer", "adapter", "chat_template"):
         if (value := getattr(given, key)) not in (None, "bytes", "plain") and not hub.is_hub_id(value):
             places[key] = _absolute(value)
     names = {"name": run_name(given), "model": base.name if base else given.model.lower()}
-    return Recipe(given, Settings.model_validate(defaults | length | chosen | places | names), base, chat)
+    settings = Settings.model_validate(defaults | length | chosen | places | names)
+    check_settings(given, settings)
+    return Recipe(given, settings, base, chat)
+
+
+def _inputs(given: Settings) -> dict[str, list[str]]:
+    """A folder that holds train.jsonl beside valid.jsonl or test.jsonl, as mlx-lm's do, is not all to train on."""
+    inputs = {"data": given.data, "val_data": given.val_data}
+    if len(given.data) == 1 and (train := Path(given.data[0], "train.jsonl").expanduser()).is_file():
+        others = [train.with_stem(stem) for stem in ("valid", "val", "validation", "test")]
+        if others := [path for path in others if path.is_file()]:
+            val_data = given.val_data or [str(path) for path in others[:1] if path.stem != "test"]
+            return {"data": [str(train)], "val_data": val_data}
+    return inputs
 
 
 def data_files(settings: Settings) -> dict[str, list[Path]]:
-    return {"data": find_files(settings.data) or [demo_corpus()], "val_data": find_files(settings.val_data, "val_data")}
+    data = local_files(settings.data, tokens=_hub_tokens(settings)) or [demo_corpus()]
+    return {"data": data, "val_data": local_files(settings.val_data, "val_data", settings.val_tokens)}
+
+
+def _hub_tokens(settings: Settings) -> int | None:
+    return (
+        settings.hub_tokens
+        or settings.tokens
+        or (settings.steps and settings.steps * settings.batch_size * settings.seq_len)
+    )
 
 
 def contents(settings: Settings) -> dict[str, str]:
     """A digest of each input, by the setting that names it."""
     digests = {key: content_key(files) for key, files in data_files(settings).items()}
     template = settings.chat_template
+    if settings.attention_code:
+        digests["attention_code"] = content_key([Path(settings.attention_code)])
     return digests | {
         "tokenizer": _named_vocabulary(settings).key if settings.tokenizer else "",
         "chat_template": content_key([Path(template)]) if template and template != "plain" else fingerprint(template),
@@ -149,9 +185,10 @@ def outline(recipe: Recipe) -> Work:
     else:
         size = _named_vocabulary(settings).size if settings.tokenizer else settings.vocab_size
         network = Network(read_shape(preset_config(settings, size, 0)))
-    lean = (settings.weight_storage == "bfloat16", settings.optimizer_bits == 8)
-    optimizer = Optimizer(settings.optimizer, settings.weight_decay, settings.beta1, settings.beta2, *lean)
-    work = Work(network, optimizer, settings.seq_len, settings.batch_size, settings.steps, settings.minutes)
+    check_pattern(network.shape.attention, recipe.chat, settings.seq_len)
+    work = Work(
+        network, Optimizer.of(settings), settings.seq_len, settings.batch_size, settings.steps, settings.minutes
+    )
     return replace(work, steps=-(-settings.tokens // work.step_tokens)) if settings.tokens else work
 
 
@@ -162,23 +199,26 @@ def prepare(recipe: Recipe, resumed: RunFolder | None = None, weights: bool = Tr
     files = data_files(settings)
     vocabulary = resumed.vocabulary() if resumed else job_vocabulary(recipe, weights)
     if base:
-        config = base.config | {"eos_token_id": sorted({vocabulary.end, *stop_ids(base.config)})}
+        config = tuned_config(settings, base) | {"eos_token_id": sorted({vocabulary.end, *stop_ids(base.config)})}
     else:
         config = preset_config(settings, vocabulary.size, vocabulary.end)
         work = replace(work, network=Network(read_shape(config)))
         settings = settings.but(vocab_size=vocabulary.size) if settings.tokenizer else settings
-    train = open_dataset(files["data"], vocabulary, settings, recipe.chat, stop_ids(config))
-    val = (
-        open_dataset(files["val_data"], vocabulary, settings, recipe.chat, stop_ids(config))
-        if files["val_data"]
-        else None
-    )
+    how = (vocabulary, settings, recipe.chat, stop_ids(config), work.network.prefix)
+    train, val = open_dataset(files["data"], *how), open_dataset(files["val_data"], *how) if files["val_data"] else None
+    if settings.mix:
+        totals = [
+            len(local_files(settings.data[:end], tokens=_hub_tokens(settings))) for end in range(len(settings.data) + 1)
+        ]
+        train = as_mixture(train, totals[1:], settings)
     train, val = split_off_validation(require_rows(train, "data"), val, vocabulary, settings.val_tokens)
     work = work.on(train, val)
     if settings.epochs or settings.tokens:
         epochs = settings.epochs or (settings.tokens or 0) / train.tokens
         steps = train.steps_for(epochs, settings.batch_size) if settings.epochs or recipe.chat else work.steps
         work = replace(work, steps=steps)
+    if settings.start_step >= (work.steps or math.inf):
+        raise InputError(f"start_step is {settings.start_step}, and the whole run has {work.steps} steps.")
     return Job(settings, base, config, work, vocabulary, train, val)
 
 
@@ -191,7 +231,12 @@ def job_vocabulary(recipe: Recipe, weights: bool = True) -> Vocabulary:
 
 
 def _named_vocabulary(settings: Settings) -> Vocabulary:
-    return byte_vocabulary() if settings.tokenizer == "bytes" else Vocabulary.open(str(settings.tokenizer))
+    specials = read_specials(settings.special_tokens)
+    return (
+        byte_vocabulary(specials)
+        if settings.tokenizer == "bytes"
+        else Vocabulary.open(str(settings.tokenizer), specials)
+    )
 
 
 def _new_vocabulary(recipe: Recipe, files: list[Path]) -> Vocabulary:
@@ -208,10 +253,9 @@ def _new_vocabulary(recipe: Recipe, files: list[Path]) -> Vocabulary:
             f"{files[0]} holds chats, and {settings.model} is an untrained preset. "
             "Fine-tune a trained --model, or name a --tokenizer."
         )
-    size, reading = settings.vocab_size, Reading.of(settings)
-    folder = cached(
-        "bpe", (content_key(files), size, reading), lambda folder: train_bpe(files, size, reading).save(folder)
-    )
+    size = settings.vocab_size
+    how = (size, Reading.of(settings), read_specials(settings.special_tokens))
+    folder = cached("bpe", (content_key(files), how), lambda folder: train_bpe(files, *how).save(folder))
     vocabulary = Vocabulary.open(folder)
     if vocabulary.size < size:
         log.info("The data has enough variety for only %d of the %d tokens asked for.", vocabulary.size, size)

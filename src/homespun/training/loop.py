@@ -4,7 +4,9 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 
 from homespun.backends.engine import state_names
 from homespun.errors import HomespunError, Stopped
@@ -14,8 +16,9 @@ from homespun.runs.metrics import Record
 from homespun.runs.models import stop_ids
 from homespun.runs.recorder import Recorder
 from homespun.sampling import Sampler, Speaker
-from homespun.scoring import score_data
+from homespun.scoring.perplexity import score_data
 from homespun.tensors import Array
+from homespun.training.averaging import averaged, exchanged
 from homespun.training.gradients import Gradients
 from homespun.training.guard import OutOfRoom
 from homespun.training.pace import Pace
@@ -89,12 +92,16 @@ class Loop:
     def _validate(self) -> Record:
         progress, job, started = self.progress, self.job, self.monitor.clock()
         self.team.settle()
-        scores = self.gradients.attempt(lambda: score_data(self.team, job.val, job.work.seq_len, self.gradients.check))
-        if not math.isfinite(scores.loss):
-            raise self._diverged("the validation loss is not finite")
-        speaker = Speaker(self.engine, job.vocabulary, stop_ids(job.config), job.chat)
-        samples = {prompt: "".join(speaker.stream(prompt, GREEDY)) for prompt in job.settings.sample_prompts}
+        with averaged(self.engine) if job.settings.average and progress.updates else nullcontext():
+            scores = self.gradients.attempt(
+                partial(score_data, self.team, job.val, job.work.seq_len, self.gradients.check)
+            )
+            if not math.isfinite(scores.loss):
+                raise self._diverged("the validation loss is not finite")
+            speaker = Speaker(self.engine, job.vocabulary, stop_ids(job.config), job.chat)
+            samples = {prompt: "".join(speaker.stream(prompt, GREEDY)) for prompt in job.settings.sample_prompts}
 
+        self._stop_on_plateau(scores.loss)
         progress.validated, progress.val_loss = progress.step, scores.loss
         progress.best_loss = min(scores.loss, math.inf if progress.best_loss is None else progress.best_loss)
         self.pace.val_seconds = seconds = self.monitor.clock() - started
@@ -103,8 +110,18 @@ class Loop:
         record |= {"val_accuracy": scores.accuracy, "val_seconds": seconds}
         return record | {"samples": samples} if samples else record
 
+    def _stop_on_plateau(self, loss: float) -> None:
+        progress, settings = self.progress, self.job.settings
+        if progress.plateau_loss is None or loss < progress.plateau_loss - settings.min_delta:
+            progress.plateau_loss, progress.plateau = loss, 0
+            return
+        progress.plateau += 1
+        if settings.patience and progress.plateau >= settings.patience and not progress.finished:
+            log.info("Stopping early: %d validations brought no improvement. See --checkpoint best.", progress.plateau)
+            progress.finished = True
+
     def _save(self) -> None:
-        if self.skipped or not self.progress.step:  # weights that just gave NaN must not push out a good checkpoint
+        if self.skipped or not self.progress.updates:  # weights that just gave NaN must not push out a good checkpoint
             return
         progress, work, started = self.progress, self.job.work, self.monitor.clock()
         self.team.settle()
@@ -114,7 +131,9 @@ class Loop:
             files[OUTER] = list(outer)
 
         def fetch(name: str) -> Array:
-            return outer[name] if name in outer else self.engine.dump(name)
+            return (
+                outer[name] if name in outer else self.engine.dump(exchanged(name) if work.optimizer.average else name)
+            )
 
         self.recorder.save(progress, files, fetch, together=self.team.lockstep)
         self.pace.saved(seconds := self.monitor.clock() - started)

@@ -63,7 +63,8 @@ class Run(ExitStack):
         if self.resuming:
             return job
         if job.base and job.base.own and job.chat and job.work.network.lora:
-            job = prepare(self.recipe)  # the weights can show that the model's template is unusable
+            # The weights can show that the model's template is unusable.
+            job = prepare(replace(self.recipe, settings=job.settings))
         identity = job.identity(self.given, self.digests)
         self.close()  # Windows cannot move a folder in which a lock is open
         if not is_vacant(self.folder.path):

@@ -1,6 +1,7 @@
 """What exactly a run would train on."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -9,9 +10,12 @@ import numpy as np
 from homespun.data.batches import UNTRAINED, Example
 from homespun.data.chats import Chats
 from homespun.data.datasets import open_dataset
+from homespun.data.remote import is_remote
 from homespun.data.vocabulary import Vocabulary
 from homespun.runs.models import stop_ids
 from homespun.training.job import Recipe, data_files, job_vocabulary
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class Preview:
 
 def preview_job(recipe: Recipe, count: int) -> Preview:
     settings = recipe.settings
+    if any(map(is_remote, settings.data)) and not settings.hub_tokens:
+        recipe = replace(recipe, settings=(settings := settings.but(hub_tokens=10**6)))
+        log.info("Previewing the first million tokens or so of each hub dataset. --hub-tokens changes that.")
     vocabulary = job_vocabulary(recipe)
     stops = sorted({vocabulary.end, *stop_ids(recipe.base.config if recipe.base else {})})
     data = open_dataset(data_files(settings)["data"], vocabulary, settings, recipe.chat, stops)

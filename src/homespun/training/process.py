@@ -1,7 +1,7 @@
 """One process's part in a run: an engine, a team and the loop."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from homespun.diagnosis.machines import device_findings
 from homespun.machine.devices import Device
 from homespun.machine.process import release_heap
 from homespun.machine.table import rated_ceiling
+from homespun.planning.memory import goes_by_blocks
 from homespun.planning.plans import Plan, make_plan
 from homespun.planning.speed import step_costs, useful_flops
 from homespun.planning.tactics import choose_tactics, peak_bytes
@@ -51,7 +52,8 @@ class Process:
     writes: bool = True  # of the processes that share a folder, one does
 
     def __post_init__(self) -> None:
-        self.progress = self.checkpoint.progress if self.checkpoint else Progress()
+        start = self.job.settings.start_step
+        self.progress = self.checkpoint.progress if self.checkpoint else Progress(step=start, validated=start)
         self.tactics = self._tactics()
         self.plan: Plan = make_plan(
             self.job.work, self.device, self.tactics, rated_ceiling(self.device, self.tactics.precision)
@@ -59,7 +61,7 @@ class Process:
 
     def ticks(
         self, signal: Callable[[], int], team_for: Callable[[Engine, Mapping[str, Array]], Team]
-    ) -> Iterator[Tick]:
+    ) -> Generator[Tick]:
         """`team_for` gets the loaded engine and the checkpoint's tensors."""
         job, progress = self.job, self.progress
         self._announce()
@@ -102,7 +104,7 @@ class Process:
         """With the same placement as before, the same choices: other ones would round differently."""
         job, placement = self.job, self.progress.placement
         asked = {key: getattr(job.settings, key) for key in PLACEMENT} | {"on": self.device.name}
-        if placement.get("asked") == asked:
+        if {"attention_block": Tactics.attention_block} | placement.get("asked", {}) == asked:
             tactics = Tactics(**placement["tactics"])
             if job.settings.force or peak_bytes(job.work, self.device, tactics) <= self.device.budget:
                 return tactics
@@ -136,6 +138,12 @@ class Process:
         plan = self.plan
         again = f", {plan.recompute} layers recomputed" if plan.recompute else ""
         how = f"{plan.precision}, micro-batch {plan.micro_batch}{again}{', compiled' if plan.compile else ''}"
+        settings, by_blocks = self.job.settings, goes_by_blocks(self.job.work, self.device, self.tactics)
+        how += f", attention in blocks of {plan.attention_block}" if by_blocks else ""
+        if settings.attention_block != Tactics.attention_block and not by_blocks:
+            log.info("attention_block is not used: a fused kernel computes this attention.")
+        if settings.compile == "on" and not plan.compile:
+            log.info("MLX does not compile a pass with an attention pattern.")
         log.info(
             f"Device: {plan.device} ({plan.hardware}), {how}. "
             f"About {size(plan.peak_bytes)} of {size(plan.budget_bytes)}."

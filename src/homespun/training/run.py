@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from homespun.charts import draw_runs
@@ -22,6 +22,8 @@ from homespun.training.preflight import budgeted_device, require_room
 from homespun.training.process import Process, Tick, announce
 from homespun.training.signals import deferred_signals
 from homespun.training.spread import train_spread
+from homespun.training.sweep import sweep_rates
+from homespun.training.trackers import tracked
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,8 @@ def run_training(given: Settings) -> Iterator[Tick]:
     place, folder = find_place(given), RunFolder(RUNS / run_name(given))
     try:
         with awake():
-            yield from _train_alone(given, place) if place.alone else train_spread(given, place)
+            ticks = _train_alone(given, place) if place.alone else train_spread(given, place)
+            yield from tracked(ticks, folder, given.but(track=[]) if place.index else given)
     except Stopped:
         log.info(
             "Stopped. The same command continues %s from step %d.",
@@ -74,7 +77,12 @@ def _train_alone(given: Settings, place: Place) -> Iterator[Tick]:
         require_room(
             run.recipe, process.job.work, device, process.plan, run.folder.checkpoints.folder if run.resuming else None
         )
-        process = Process(run.create(process.job), device, run.folder, checkpoint)
+        job = process.job
+        if given.lr_sweep and not run.resuming:
+            sweep = sweep_rates(job, device, RUNS / f"{job.settings.name}-lr.png")
+            log.info("The sweep suggests %g. Its plot: %s", sweep.lr, sweep.path)
+            job = replace(job, settings=job.settings.but(lr=sweep.lr))
+        process = Process(run.create(job), device, run.folder, checkpoint)
         announce(process.job)
         with deferred_signals() as signal:
             yield from process.ticks(signal, lambda engine, saved: Team(engine))

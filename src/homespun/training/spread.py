@@ -79,7 +79,17 @@ def _fits(job: Job, devices: list[Device], processes: int) -> bool:
 
 def _shared_settings(run: Run) -> dict[str, Any]:
     """What must be the same on every machine. Files may lie in different places, so their contents are compared."""
-    own = {"name", "force", "adapter", "profile", *PLACEMENT, *run.digests} | ({"model"} if run.recipe.base else set())
+    own = {
+        "name",
+        "force",
+        "adapter",
+        "profile",
+        "track",
+        "wandb_project",
+        "trust_remote_code",
+        *PLACEMENT,
+        *run.digests,
+    } | ({"model"} if run.recipe.base else set())
     return run.recipe.settings.model_dump(exclude=own) | {
         f"the content of {key}": digest[:12] for key, digest in run.digests.items()
     }
@@ -90,6 +100,10 @@ def _refuse_conflicts(given: Settings, engine: str, shard: bool) -> None:
         raise InputError("sync_every needs weight_storage float32: the outer update works on exact weights.")
     if shard and engine == "ring":
         raise InputError("The model must fit each device: shard needs PyTorch on every one, and one operating system.")
+    if given.lr_sweep:
+        raise InputError("lr_sweep runs on one device. Run `homespun find-lr` there, and pass its rate as lr.")
+    if shard and given.optimizer == "shampoo":
+        raise InputError("shampoo needs whole matrices on each device, and this model is sharded. Use muon or adamw.")
     if shard and (given.sync_every > 1 or given.sample_prompts):
         raise InputError("sync_every and sample_prompts need a whole model on each device, and this one is sharded.")
 

@@ -13,11 +13,14 @@ from homespun.errors import InputError
 from homespun.model.adapters import TARGETS, Lora
 from homespun.model.network import Network
 from homespun.model.packing import Packing
+from homespun.model.shape import read_shape, with_pattern
+from homespun.optim.rules import FOR_MATRICES
 from homespun.runs.adapters import Adapter
 from homespun.runs.models import Model
 from homespun.settings.presets import tuning_defaults
 from homespun.settings.reading import suggestion
 from homespun.settings.schema import ADAPTER, SHAPE, Settings
+from homespun.training.checks import refuse_unused
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +29,14 @@ def method_defaults(given: Settings, base: Model, chat: bool) -> dict[str, Any]:
     stored = next((packing.bits for module, packing in base.network.packed.items() if "_proj" in module), None)
     stored = None if base.base else stored  # a run's adapters are merged, which leaves nothing packed
     method = given.method or ("qlora" if stored or given.quant_bits else "lora")
-    refuse_unused(given, (*SHAPE, "tokenizer", "vocab_size"), f"{given.model} has its own shape and tokenizer")
+    refuse_unused(
+        given, (*SHAPE, "tokenizer", "vocab_size", "special_tokens"), f"{given.model} has its own shape and tokenizer"
+    )
     if method == "full":
         refuse_unused(given, (*ADAPTER, "quant_bits"), "method is full")
-    elif given.optimizer == "muon" or given.weight_storage != "float32":
+    elif given.optimizer in FOR_MATRICES or given.weight_storage != "float32":
         raise InputError(
-            f"optimizer muon and weight_storage are for whole matrices, and method is {method}. Use --method full."
+            f"muon, shampoo and weight_storage are for whole matrices, and method is {method}. Use --method full."
         )
     elif method == "lora":
         refuse_unused(given, ("quant_bits",), "method is lora; use --method qlora")
@@ -43,7 +48,9 @@ def method_defaults(given: Settings, base: Model, chat: bool) -> dict[str, Any]:
             given.seq_len,
             base.network.shape.context,
         )
-    defaults = tuning_defaults(method, chat, base.seq_len) | ({"quant_bits": stored or 4} if method == "qlora" else {})
+    defaults = tuning_defaults(method, chat, base.seq_len, given.optimizer) | (
+        {"quant_bits": stored or 4} if method == "qlora" else {}
+    )
     if given.adapter:
         refuse_unused(given, ("lora_targets", "lora_layers"), "the adapter has its own")
         lora = Adapter.open(given.adapter).lora
@@ -57,14 +64,16 @@ def method_defaults(given: Settings, base: Model, chat: bool) -> dict[str, Any]:
     return defaults
 
 
-def refuse_unused(given: Settings, keys: tuple[str, ...], reason: str) -> None:
-    for key in keys:
-        if getattr(given, key) not in (None, Settings.model_fields[key].default):
-            raise InputError(f"{key} would have no effect: {reason}.")
+def tuned_config(settings: Settings, base: Model) -> dict[str, Any]:
+    return with_pattern(base.config, settings, base.vocabulary.end if settings.attention_mask else 0)
 
 
 def tuned_network(settings: Settings, base: Model) -> Network:
-    whole = Network(base.network.shape)
+    whole = Network(read_shape(tuned_config(settings, base)))
+    if whole.plain != base.network.plain:
+        raise InputError(
+            f"attention_score cannot add, drop or resize the relative bias of {settings.model}: it is weights."
+        )
     if settings.method == "full":
         return whole
     # A quantised checkpoint stays as it is stored, unless other bits are asked for.

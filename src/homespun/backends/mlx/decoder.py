@@ -3,13 +3,15 @@
 Activations are (rows, length, features). The residual stream stays in float32, and each branch computes in `dtype`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import mlx.core as mx
 
 from homespun.backends.mlx.packed import Module, linear
+from homespun.backends.mlx.patterned import Patterned
 from homespun.model.adapters import survives
+from homespun.model.layout import Layout
 from homespun.model.network import Network, by_module
 from homespun.model.rope import rope_frequencies
 
@@ -37,11 +39,13 @@ class Decoder:
         self.network, self.shape, self.dtype = network, network.shape, dtype
         frequencies, self.rope_gain = rope_frequencies(self.shape)
         self.periods = mx.array(1 / frequencies)
+        self.scale = self.rope_gain**2 / self.shape.head_dim**0.5
 
     def hidden(
         self,
         weights: Module,
         x: mx.array,
+        layout: Layout | None,
         noise: mx.array | None = None,
         recompute: int = 0,
         caches: Sequence[KeyValueCache] = (),
@@ -49,15 +53,15 @@ class Decoder:
     ) -> mx.array:
         """From embedded tokens to what the head reads. With `noise` for each token, adapters' inputs are dropped."""
         outer, layers = by_module(weights, self.shape.layers)
+        patterned = Patterned(layout, self.scale) if layout else None
         for index, layer in enumerate(layers):
-            block = partial(self.block, cache=caches[index] if caches else None, start=start)
+            attend = partial(self.attend, patterned=patterned, cache=caches[index] if caches else None, start=start)
+            block = partial(self.block, attend=attend)
             again = 0 <= index - self.network.first_trained < recompute
             x = (mx.checkpoint(block) if again else block)(x, layer, noise)
         return self.norm(x, outer["model.norm"])
 
-    def block(
-        self, x: mx.array, layer: Layer, noise: mx.array | None, cache: KeyValueCache | None, start: int
-    ) -> mx.array:
+    def block(self, x: mx.array, layer: Layer, noise: mx.array | None, attend: Callable[..., mx.array]) -> mx.array:
         def project(x: mx.array, name: str) -> mx.array:
             return self.project(x, layer[name], noise)
 
@@ -67,12 +71,21 @@ class Decoder:
         )
         if self.shape.qk_norm:
             q, k = self.norm(q, layer["q_norm"]), self.norm(k, layer["k_norm"])
-        x = x + project(self.attend(q, k, v, cache, start).flatten(2), "o_proj")
+        x = x + project(attend(q, k, v, layer.get("relative_bias", {}).get("weight")).flatten(2), "o_proj")
         h = self.norm(x, layer["post_attention_layernorm"])
         gate = project(h, "gate_proj")
         return x + project(gate * mx.sigmoid(gate) * project(h, "up_proj"), "down_proj")
 
-    def attend(self, q: mx.array, k: mx.array, v: mx.array, cache: KeyValueCache | None, start: int) -> mx.array:
+    def attend(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        table: mx.array | None,
+        patterned: Patterned | None,
+        cache: KeyValueCache | None,
+        start: int,
+    ) -> mx.array:
         size, window = self.shape.head_dim, self.shape.window
         rope = partial(
             mx.fast.rope, dims=size, traditional=False, base=None, scale=1.0, offset=start, freqs=self.periods
@@ -80,11 +93,11 @@ class Decoder:
         q, k, v = rope(q.swapaxes(1, 2)), rope(k.swapaxes(1, 2)), v.swapaxes(1, 2)
         if cache:
             k, v = cache.extend(k, v, start)
-        # Metal's fused backward pass takes the word "causal" only: a window or an array falls back to full scores.
+        if patterned:
+            return patterned(q, k, v, table).swapaxes(1, 2)
         window_size = window if window and k.shape[2] > window else -1
-        scale = self.rope_gain**2 / size**0.5
         return mx.fast.scaled_dot_product_attention(
-            q, k, v, scale=scale, mask="causal", window_size=window_size
+            q, k, v, scale=self.scale, mask="causal", window_size=window_size
         ).swapaxes(1, 2)
 
     def norm(self, x: mx.array, module: Module) -> mx.array:

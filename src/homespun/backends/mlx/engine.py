@@ -20,6 +20,7 @@ from homespun.backends.mlx.profiling import profiled
 from homespun.data.batches import Batch
 from homespun.machine import process
 from homespun.machine.devices import Device
+from homespun.model.layout import History, Layout, lay_out
 from homespun.model.network import EMBEDDING, Network, Spec
 from homespun.model.packing import PARTS
 from homespun.optim.rules import Optimizer, Rates
@@ -47,7 +48,9 @@ class MlxEngine:
         self.decoder = Decoder(network, self.dtype)
         self.head = f"{network.head}.weight"
         # Newton-Schulz tolerates bfloat16's rounding, but would underflow float16's range.
-        self.ops = Ops(mx, mx.array.astype, mx.matmul, mx.max, self.dtype if self.dtype == mx.bfloat16 else mx.float32)
+        self.ops = Ops(
+            mx, mx.array.astype, mx.matmul, mx.max, self.dtype if self.dtype == mx.bfloat16 else mx.float32, _in_float64
+        )
         self.trained = network.trained if optimizer else {}
         self.weights: Module = {}
         self.state = {
@@ -56,6 +59,7 @@ class MlxEngine:
             if optimizer
         }
         self.caches = [KeyValueCache() for _ in range(network.shape.layers)]
+        self.history = History(network.shape.attention, network.shape.heads, tactics.attention_block)
         self.functions: dict[Any, Any] = {}
         self._forget()
 
@@ -90,7 +94,7 @@ class MlxEngine:
         arrays = [self._rows(batch, batch.inputs), mx.array(picks), mx.array(targets), mx.array(scales)]
         if self.network.lora and self.network.lora.dropout:
             arrays.append(self._rows(batch, batch.noise()))
-        run = self._compiled(self._pass, self.tactics.recompute, self.tactics.loss_chunk)
+        run = self._compiled(self._pass, self.tactics.recompute, self.tactics.loss_chunk, self._layout(batch))
         self.loss, self.grads = run(self.weights, self.grads, self.loss, *arrays)
         if self.graph:
             mx.export_to_dot(str(self.graph), self.loss, *self.grads.values())
@@ -113,10 +117,11 @@ class MlxEngine:
     def step(self, rates: Rates | None) -> None:
         if rates is not None and self.optimizer:
             as_arrays = Rates(*(mx.array(float(rate)) for rate in rates))
+            refresh = self.optimizer.refreshes(rates.count)
             group: list[Any] = []
             size = 0
             for name, spec in self.trained.items():
-                update = self._compiled(self._update, spec)
+                update = partial(self._update, spec, True) if refresh else self._compiled(self._update, spec, False)
                 self.weights[name], self.state[name] = update(
                     self.weights[name], self.grads.pop(name), self.state[name], *as_arrays
                 )
@@ -130,14 +135,15 @@ class MlxEngine:
     def score(self, batch: Batch) -> tuple[Array, Array]:
         picks, targets, count = batch.scored()
         embedded = self._embed(self.weights, self._rows(batch, batch.inputs))
-        hidden = self.decoder.hidden(self.weights, embedded).flatten(0, 1)[mx.array(picks)]
+        hidden = self.decoder.hidden(self.weights, embedded, self._layout(batch)).flatten(0, 1)[mx.array(picks)]
         scores = loss.chunked_scores(hidden, self._head(self.weights), mx.array(targets), self.tactics.loss_chunk)
         losses, hits = to_numpy(scores)[:, :count]
         return losses, hits.astype(bool)
 
     def logits(self, tokens: list[int], start: int) -> Array:
         embedded = self._embed(self.weights, mx.array([tokens]))
-        hidden = self.decoder.hidden(self.weights, embedded, caches=self.caches, start=start)[0, -1:]
+        layout = self.history.extend(tokens, start) if self.network.shape.pattern else None
+        hidden = self.decoder.hidden(self.weights, embedded, layout, caches=self.caches, start=start)[0, -1:]
         return to_numpy(linear(hidden, _module(self.weights, self.network.head))[0].astype(mx.float32))
 
     def limit(self, budget: int | None, need: int) -> None:
@@ -161,7 +167,14 @@ class MlxEngine:
         return process.footprint()
 
     def _pass(
-        self, recompute: int, chunk: int, weights: Module, grads: Module, total: mx.array, *batch: mx.array
+        self,
+        recompute: int,
+        chunk: int,
+        layout: Layout | None,
+        weights: Module,
+        grads: Module,
+        total: mx.array,
+        *batch: mx.array,
     ) -> tuple[mx.array, Module]:
         """One pass, as a pure function from the loss and gradients so far to the new ones."""
         inputs, picks, targets, scales, *noise = batch
@@ -169,9 +182,9 @@ class MlxEngine:
 
         def surrogate(body: Module, embedded: mx.array) -> tuple[mx.array, mx.array, mx.array | None]:
             """The chunked loss yields its own gradient; this product passes that gradient on to the layers."""
-            hidden = self.decoder.hidden(weights | body, embedded, noise[0] if noise else None, recompute).flatten(
-                0, 1
-            )[picks]
+            hidden = self.decoder.hidden(
+                weights | body, embedded, layout, noise[0] if noise else None, recompute
+            ).flatten(0, 1)[picks]
             head = self._head(weights)
             summed, grad, head_grad = loss.chunked_loss(
                 mx.stop_gradient(hidden), head, grads.get(self.head), targets, scales, chunk
@@ -190,10 +203,10 @@ class MlxEngine:
         return total + summed, grads
 
     def _update(
-        self, spec: Spec, weight: mx.array, grad: mx.array, state: Module, *rates: mx.array
+        self, spec: Spec, refresh: bool, weight: mx.array, grad: mx.array, state: Module, *rates: mx.array
     ) -> tuple[mx.array, Module]:
         assert self.optimizer
-        return self.optimizer.update(self.ops, spec, weight, grad, state, Rates(*rates))
+        return self.optimizer.update(self.ops, spec, weight, grad, state, Rates(*rates), refresh)
 
     def _forget(self) -> None:
         self.loss = mx.zeros(())
@@ -212,6 +225,13 @@ class MlxEngine:
     def _head(self, weights: Module) -> mx.array:
         return unpack(_module(weights, self.network.head), self.network.shape.width, self.dtype)
 
+    def _layout(self, batch: Batch) -> Layout | None:
+        """Metal's fused backward pass takes the word "causal" only: with a window it would hold every score."""
+        shape = self.network.shape
+        if shape.pattern or self.tactics.blockwise or (shape.window and batch.lengths[0] > shape.window):
+            return lay_out(shape.attention, shape.heads, self.tactics.attention_block, batch)
+        return None
+
     def _rows(self, batch: Batch, values: Array) -> mx.array:
         return mx.array(values.reshape(len(batch.lengths), batch.lengths[0]))
 
@@ -225,6 +245,10 @@ class MlxEngine:
         if (function, constants) not in self.functions:
             self.functions[function, constants] = mx.compile(bound)
         return self.functions[function, constants]
+
+
+def _in_float64(function: Callable[[Any, Array], Array], x: mx.array) -> mx.array:
+    return mx.array(function(np, np.asarray(x, np.float64)).astype(np.float32))  # Metal has no float64
 
 
 def _module(weights: Module, name: str) -> Module:

@@ -1,5 +1,7 @@
 """Causal attention on (tokens, heads, head_dim), kept on the fused kernels."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,6 +27,11 @@ def attend(
     # One call for each sequence does no work between sequences, as a mask over all of them would.
     sequences = zip(*(x[None].split(lengths, 1) for x in (q, k, v)), strict=True)
     return torch.cat([_rows(q, k, v, window) for q, k, v in sequences], 1)[0]
+
+
+def attend_last(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """In generation: the queries are those of the last keys."""
+    return _rows(q[None], k[None], v[None], window)[0]
 
 
 def _rows(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
@@ -60,7 +67,9 @@ class KeyValueCache:
     def __init__(self) -> None:
         self.held: Tensor | None = None
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, start: int, window: int | None) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, start: int, attention: Callable[..., Tensor], **table: Tensor
+    ) -> Tensor:
         end = start + len(k)
         if self.held is None or self.held.shape[1] < end:
             larger = k.new_empty((2, max(256, 2 * end), *k.shape[1:]))
@@ -68,4 +77,4 @@ class KeyValueCache:
                 larger[:, :start] = self.held[:, :start]
             self.held = larger
         self.held[0, start:end], self.held[1, start:end] = k, v
-        return _rows(q[None], self.held[:1, :end], self.held[1:, :end], window)[0]
+        return attention(q, self.held[0, :end], self.held[1, :end], **table)

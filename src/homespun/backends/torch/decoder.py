@@ -6,6 +6,7 @@ serves every layer and every batch.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from homespun.model.adapters import survives
 
 Layer = dict[str, Module]
 Block = Callable[[Tensor, Layer], Tensor]
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attention = Callable[..., Tensor]  # of q, k, v, and the learned `table` if the layer has one
 
 
 class Shared(NamedTuple):
@@ -34,6 +35,8 @@ class Shared(NamedTuple):
 
 
 def block(x: Tensor, layer: Layer, shared: Shared, attention: Attention, compile: bool) -> Tensor:
+    if "relative_bias" in layer:
+        attention = partial(attention, table=layer["relative_bias"]["weight"])
     if not compile:
         return after_attention(x, attention(*before_attention(x, layer, shared)).flatten(1), layer, shared)
     any_length(x, shared.cos, shared.sin, shared.noise)

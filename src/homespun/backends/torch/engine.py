@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from homespun.backends.engine import Tactics, frozen_type
-from homespun.backends.torch import decoder, loss
-from homespun.backends.torch.attention import KeyValueCache, attend
+from homespun.backends.torch import decoder, kernels, loss
+from homespun.backends.torch.attention import KeyValueCache, attend, attend_last
 from homespun.backends.torch.compiling import can_compile
 from homespun.backends.torch.layers import rms_norm
 from homespun.backends.torch.matmul import matmul
 from homespun.backends.torch.packed import unpack
+from homespun.backends.torch.patterned import Patterned
 from homespun.backends.torch.profiling import profiled
 from homespun.backends.torch.recompute import backward, recomputed
 from homespun.backends.torch.sending import Sender
@@ -24,6 +25,7 @@ from homespun.backends.torch.update import Updater
 from homespun.data.batches import Batch
 from homespun.machine import process
 from homespun.machine.devices import Device
+from homespun.model.layout import History, lay_out
 from homespun.model.network import EMBEDDING, Network, by_module
 from homespun.model.rope import rope_frequencies
 from homespun.optim.rules import Optimizer, Rates
@@ -47,6 +49,7 @@ class TorchEngine:
         frequencies, self.rope_gain = rope_frequencies(self.shape)
         self.frequencies = self._put(frequencies)
         self.caches = [KeyValueCache() for _ in range(self.shape.layers)]
+        self.history = History(self.shape.attention, self.shape.heads, tactics.attention_block)
         self.sending = False
         if tactics.compile and not can_compile(self.device):
             self.tactics = replace(tactics, compile=False)
@@ -135,7 +138,10 @@ class TorchEngine:
     @torch.inference_mode()
     def logits(self, tokens: list[int], start: int) -> Array:
         x = self._matrix(EMBEDDING, torch.float32, self._put(np.array(tokens)))
-        attentions = [partial(cache.attend, start=start, window=self.shape.window) for cache in self.caches]
+        attention: decoder.Attention = partial(attend_last, window=self.shape.window)
+        if self.shape.pattern:
+            attention = Patterned(self.history.extend(tokens, start), self.device)
+        attentions = [partial(cache.attend, start=start, attention=attention) for cache in self.caches]
         x = self._layers(x, np.arange(start, start + len(tokens)), attentions, None)
         hidden = rms_norm(x[-1:], self.outer["model.norm"], self.shape.norm_eps, self.dtype)
         return to_numpy(matmul(hidden, self._matrix(self.network.head, self.dtype).T)[0].float())
@@ -167,11 +173,18 @@ class TorchEngine:
     def _hidden(self, x: Tensor, batch: Batch, picks: Array) -> Tensor:
         """What the head reads at the picked positions."""
         lora = self.network.lora
-        starts = self._put(np.cumsum((0, *batch.lengths), dtype=np.int32)) if x.is_cuda else None
-        attention = partial(attend, lengths=batch.lengths, window=self.shape.window, starts=starts)
         noise = self._put(batch.noise()) if lora and lora.dropout and torch.is_grad_enabled() else None
-        x = self._layers(x, batch.positions(), [attention] * self.shape.layers, noise)
+        x = self._layers(x, batch.positions(), [self._attention(x, batch)] * self.shape.layers, noise)
         return rms_norm(x.index_select(0, self._put(picks)), self.outer["model.norm"], self.shape.norm_eps, self.dtype)
+
+    def _attention(self, x: Tensor, batch: Batch) -> decoder.Attention:
+        shape = self.shape
+        # Of the fused kernels, only ours skips what lies outside a window at every shape of batch.
+        windowed = shape.window and max(batch.lengths) > shape.window and not kernels.serves(x, self.dtype)
+        if shape.pattern or windowed or self.tactics.blockwise:
+            return Patterned(lay_out(shape.attention, shape.heads, self.tactics.attention_block, batch), self.device)
+        starts = self._put(np.cumsum((0, *batch.lengths), dtype=np.int32)) if x.is_cuda else None
+        return partial(attend, lengths=batch.lengths, window=shape.window, starts=starts)
 
     def _layers(
         self, x: Tensor, positions: Array, attentions: Sequence[decoder.Attention], noise: Tensor | None

@@ -1,6 +1,7 @@
 """Applying the update rules to PyTorch tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from homespun.backends.torch.compiling import compiled
 from homespun.backends.torch.matmul import matmul
 from homespun.model.network import Spec
-from homespun.optim.rules import EPS, Optimizer, Rates
+from homespun.optim.rules import FOR_MATRICES, Optimizer, Rates
 from homespun.optim.storage import Ops
 
 
@@ -18,7 +19,9 @@ class Updater:
     def __init__(self, optimizer: Optimizer, specs: dict[str, Spec], device: torch.device, dtype: torch.dtype) -> None:
         self.optimizer, self.specs, self.device = optimizer, specs, device
         # Newton-Schulz tolerates bfloat16's rounding, but would underflow float16's range.
-        self.ops = Ops(torch, Tensor.to, matmul, torch.amax, dtype if dtype == torch.bfloat16 else torch.float32)
+        self.ops = Ops(
+            torch, Tensor.to, matmul, torch.amax, dtype if dtype == torch.bfloat16 else torch.float32, _in_float64
+        )
         # One buffer for all gradients of a type: zeroing it and taking its norm are then a few kernels.
         self.buffers: list[Tensor] = []
         self.grads: dict[str, Tensor] = {}
@@ -44,20 +47,24 @@ class Updater:
     def apply(self, weights: dict[str, Tensor], rates: Rates, compile: bool) -> None:
         as_arrays = Rates(*(torch.full((), float(rate), device=self.device) for rate in rates))
         # On a CPU the update is a small share of a step, and compiling it would take longer than it saves.
-        update = compiled(self.optimizer.update) if compile and self.device.type != "cpu" else self.optimizer.update
+        refresh = self.optimizer.refreshes(rates.count)
+        compile = compile and self.device.type != "cpu" and not refresh
+        update = compiled(self.optimizer.update) if compile else self.optimizer.update
 
         def updated(spec: Spec, slots: Iterable[str], weight: Tensor, grad: Tensor, *state: Tensor) -> list[Tensor]:
-            weight, new = update(self.ops, spec, weight, grad, dict(zip(slots, state, strict=True)), as_arrays)
+            weight, new = update(self.ops, spec, weight, grad, dict(zip(slots, state, strict=True)), as_arrays, refresh)
             return [weight, *(new[slot] for slot in slots)]
 
         fused: dict[float, list[str]] = {}
         for name, spec in self.specs.items():
             state = self.state[name]
-            if state.keys() == {"mean", "square"}:
+            if self.optimizer.rule(spec) == "adamw" and state.keys() == {"mean", "square"}:
                 fused.setdefault(self.optimizer.decay(spec), []).append(name)
                 continue
             tensors = (weights[name].detach(), self.grads[name], *state.values())
-            if self.optimizer.rule(spec) == "adamw":  # a few rows at a time, so that float32 temporaries stay small
+            if (
+                self.optimizer.rule(spec) not in FOR_MATRICES
+            ):  # a few rows at a time, so that float32 temporaries stay small
                 rows = (2**18 if self.device.type == "cpu" else 2**24) // spec.dims[-1] + 1
                 for slab in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
                     for old, new in zip((slab[0], *slab[2:]), updated(spec, state, *slab), strict=True):
@@ -91,7 +98,11 @@ class Updater:
             beta1=self.optimizer.beta1,
             beta2=self.optimizer.beta2,
             weight_decay=decay,
-            eps=EPS,
+            eps=self.optimizer.eps,
             amsgrad=False,
             maximize=False,
         )
+
+
+def _in_float64(function: Callable[[Any, Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(torch, (x.cpu() if x.is_mps else x).double()).float().to(x.device)  # MPS has no float64

@@ -1,0 +1,262 @@
+"""Other tools' configs, flags and run folders."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from chat_support import write_chats, write_model
+from safetensors.torch import save_file
+from support import column, reference_model, write_corpus, write_rows
+
+import homespun
+from homespun.runs.folder import RunFolder
+from homespun.settings.reading import read_settings
+from homespun.settings.translation import flattened
+
+SPECIALS = {"special_tokens": {"pad": "<pad>", "bos": "<bos>", "eos": "<eos>"}}
+PRETRAIN = {
+    "name": "Loom (tiny)",
+    "overwrite": True,
+    "data": {
+        **{"input_file": "corpus.jsonl", "validation_file": "val.jsonl", "tokenizer_path": "tokenizer"},
+        "preprocessing": {"max_context_size": 32, "chunk_overlap": 8},
+        "tokenizer": {"normal_vocab_size": 256} | SPECIALS,
+    },
+    "model": {
+        "architecture": "llama",
+        "dimensions": {"hidden_size": 32, "intermediate_size": 64, "num_layers": 2},
+        "attention": {
+            "num_heads": 4,
+            "num_kv_heads": 2,
+            "head_dim": 16,
+            "use_flash_attention": True,
+            "use_flex_attention": False,
+            "flash_block_size": 64,
+        },
+        "normalization": {"rms_norm_eps": "1e-6"},
+        "rope": {"theta": 5000, "traditional": False, "scaling": None},
+        "misc": {"tie_word_embeddings": True},
+    },
+    "training": {
+        "hyperparameters": {
+            "batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "iters": 12,
+            "learning_rate": "2e-2",
+            "weight_decay": 0.01,
+        },
+        "scheduler": {"type": "cosine_with_warmup", "warmup_steps": 2, "min_lr_ratio": 0.1},
+        "optimization": {"optimizer": "muon", "betas": [0.8, 0.99]},
+    },
+    "logging": {"log_dir": "logs", "steps": {"checkpoint_interval": 6, "validation_interval": 4}},
+    "system": {"seed": 42, "device": "gpu", "distributed": False, "devices": ["mlx"], "cuda_devices": [0, 1]},
+}
+FACTORY = {
+    **{"model_name_or_path": "base", "stage": "sft", "finetuning_type": "lora", "dataset": "mine", "template": "qwen"},
+    **{
+        "lora_rank": 4,
+        "lora_target": "q_proj,v_proj",
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 3,
+    },
+    **{
+        "num_train_epochs": 1.0,
+        "max_samples": 6,
+        "warmup_ratio": 0.1,
+        "output_dir": r"saves\base\sft",
+        "use_dora": False,
+    },
+}
+
+
+def write_config(values, **changes):
+    """A change's key has two underscores between levels."""
+    values = json.loads(json.dumps(values))
+    for key, value in changes.items():
+        *path, last = key.split("__")
+        place = values
+        for part in path:
+            place = place.setdefault(part, {})
+        place[last] = value
+    Path("config.yaml").write_text(yaml.safe_dump(values))
+    return "config.yaml"
+
+
+def translated(values, **changes):
+    return read_settings({"config": write_config(values, **changes)})
+
+
+def write_legacy_run(tokenizer=True):
+    write_corpus("val.jsonl", 1, 5)
+    folder = Path("runs", PRETRAIN["name"])
+    (folder / "checkpoints").mkdir(parents=True)
+    if tokenizer:  # theirs is a bare tokenizer.json that adds no BOS
+        homespun.tokenizer(data="corpus.jsonl", vocab_size=300, out_path=folder / "tokenizer", **SPECIALS)
+        (folder / "tokenizer/tokenizer_config.json").unlink()
+        definition = json.loads((folder / "tokenizer/tokenizer.json").read_text())
+        (folder / "tokenizer/tokenizer.json").write_text(json.dumps(definition | {"post_processor": None}))
+    shutil.move(write_config(PRETRAIN, data__tokenizer_path="tokenizer" if tokenizer else None), folder)
+    model = reference_model(
+        head_dim=16, rope_theta=5000, tie_word_embeddings=True, vocab_size=300 if tokenizer else 259, eos_token_id=None
+    )
+    weights = {name: tensor.detach() for name, tensor in model.named_parameters()}
+    save_file(weights, folder / "checkpoints/step_final_model.safetensors")
+    save_file({name: tensor / 2 for name, tensor in weights.items()}, folder / "checkpoints/step_8_model.safetensors")
+    (folder / "checkpoints/step_8_state.json").write_text('{"step": 8}')
+    lines = [f"Step {step}: loss={6 - step / 10:.3e} | tok/s=1.50K | toks=64 | lr=2.000e-02" for step in (0, 4, 8)]
+    (folder / "log.txt").write_text("\n".join([*lines, "Step 9 validation: val_loss=5.100e+00 | val_ppl=164.02"]))
+    return model
+
+
+def test_mlx_pretrain_configs_go_from_tokenizer_to_export(cli):
+    write_corpus("val.jsonl", 1, 5)
+    bpe = {"name": "BPE", "data": {"input_file": "corpus.jsonl", "max_texts_to_train_on": 50, "tokenizer": SPECIALS}}
+    assert (
+        cli("tokenizer", "--config", write_config(bpe, tokenizer={"vocab_size": 290, "output_dir": "tokenizer"}))[0]
+        == 0
+    )
+    status, _, err = cli("train", "--config", write_config(PRETRAIN))
+    assert status == 0 and all(f"  {key}: " in err for key, _ in flattened(PRETRAIN))
+    assert "Using the CPU" in err or torch.cuda.is_available() or torch.backends.mps.is_available()
+    identity = RunFolder.named("Loom (tiny)").identity()
+    expected = {
+        "steps": 6,
+        "batch_size": 4,
+        "eval_every": 2,
+        "save_every": 3,
+        "beta1": 0.8,
+        "weight_decay": 0.01,
+        "lr": 0.0177,
+        "attention_block": 64,
+    }
+    assert expected.items() <= identity.settings.items()
+    assert {"head_dim": 16, "rms_norm_eps": 1e-6, "vocab_size": 290}.items() <= identity.config.items()
+    assert homespun.preview(config="config.yaml").examples[0].text.startswith("<bos>")
+    assert "already finished" in cli("train", "--config", "config.yaml")[2]
+    assert (
+        cli("plot", "Loom (tiny)")[0]
+        == cli("export", "--run", "Loom (tiny)", "--out-path", "out", "--format", "gguf")[0]
+        == 0
+    )
+
+
+def test_the_forks_keys():
+    settings = translated(
+        PRETRAIN,
+        system__distributed=True,
+        system__memory_limit=32768,
+        training__optimization={"optimizer": "shampoo", "update_period": 50, "ema_momentum": 0.99},
+        training__early_stopping={"enabled": True, "patience": 2},
+        training__lr_finder={"enabled": True, "max_lr": 0.5},
+        logging__wandb=True,
+        logging__wandb_entity="mill",
+    )
+    expected = {
+        "device": "mlx,cuda:0,cuda:1",
+        "memory_limit": 2**35,
+        "shampoo_every": 50,
+        "average": 0.99,
+        "patience": 2,
+    }
+    expected |= {"lr_sweep": [1e-7, 0.5, 100], "lr": None, "track": ["wandb"], "wandb_project": "mill/homespun"}
+    assert expected.items() <= settings.model_dump().items()
+
+
+@pytest.mark.parametrize(
+    ("values", "change"),
+    [
+        (PRETRAIN, {"model__architecture": "mixtral"}),
+        (PRETRAIN, {"model__misc__num_local_experts": 8}),
+        (PRETRAIN, {"training__optimization__ns_steps": 3}),
+        (PRETRAIN, {"training__hyperparameters__iters": "many"}),
+        ({"iters": 3, "train": True}, {"fine_tune_type": "dora"}),
+        (FACTORY, {"stage": "dpo"}),
+        (FACTORY, {"neftune_noise_alpha": 5}),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_its_key(values, change):
+    with pytest.raises(homespun.InputError, match=next(iter(change)).replace("__", ".")):
+        read_settings({"config": write_config(values, **change), "data": "corpus.jsonl"})
+
+
+@pytest.mark.parametrize("tokenizer", [True, False])
+def test_an_mlx_pretrain_run_opens(tokenizer):
+    from homespun.runs.legacy import LegacyRun
+    from homespun.runs.models import open_model
+
+    model, name = write_legacy_run(tokenizer), PRETRAIN["name"]
+    before, vocabulary = sorted(Path("runs", name).rglob("*")), open_model(name).vocabulary
+    ids = vocabulary.opening + vocabulary.encode("The café")
+    assert ids[0] == 1 if tokenizer else ids == [256, *"The café".encode()]
+    expected = model.generate(torch.tensor([ids]), max_new_tokens=5, do_sample=False)[0].tolist()
+    assert "The café" + homespun.generate(name, "The café", temperature=0, max_tokens=5) == vocabulary.decode(expected)
+    loss = homespun.eval(name, "val.jsonl").loss
+    assert loss == pytest.approx(homespun.eval(homespun.export(name, "out"), "val.jsonl").loss)
+    assert loss != homespun.eval(name, "val.jsonl", checkpoint=8).loss
+    assert homespun.plot(name).exists() and [row["step"] for row in LegacyRun.find(name).metrics()] == [1, 5, 9, 9]
+    homespun.train(model=name, data="corpus.jsonl", steps=2, name="tuned", device="cpu")
+    assert homespun.eval("tuned", "val.jsonl").loss < loss
+    assert sorted(Path("runs", name).rglob("*")) == before
+
+
+def test_resume_continues_the_schedule_from_their_checkpoint():
+    write_legacy_run()
+    run = homespun.train(
+        config=write_config(PRETRAIN, resume={"checkpoint": "runs/Loom (tiny)/checkpoints/step_8"}), device="cpu"
+    )
+    assert (run.name, column(run.name, "step")[0], run.steps) == ("Loom (tiny) resumed", 5, 6)
+    np.testing.assert_allclose(column(run.name, "lr")[-1], 0.00177)
+
+
+def test_mlx_lms_config_flags_and_data_folder(cli):
+    write_model(), Path("data").mkdir()
+    write_chats("data/train.jsonl"), write_chats("data/valid.jsonl", 3), write_chats("data/test.jsonl", 2)
+    options = [
+        "--train",
+        "--iters",
+        4,
+        "--learning-rate",
+        "1e-3",
+        "--lora-layers",
+        1,
+        "--grad-checkpoint",
+        "--steps-per-eval",
+        2,
+    ]
+    status, _, err = cli("train", "--model", "base", "--data", "data", *options)
+    assert status == 0 and "Data: 9 rows" in err and "Validation data: 3 rows" in err
+    assert {"steps": 4, "lr": 1e-3, "lora_layers": 1, "recompute": "on", "eval_every": 2}.items() <= RunFolder.named(
+        "base-data"
+    ).identity().settings.items()
+
+    lora = {"keys": ["self_attn.q_proj"], "rank": 4, "scale": 10.0, "dropout": 0.0}
+    schedule = {"name": "cosine_decay", "warmup": 2, "arguments": ["1e-3", 4, "1e-4"]}
+    values = {"model": "base", "train": True, "data": "data", "num_layers": -1, "iters": 4, "adapter_path": "out/mine"}
+    homespun.train(config=write_config(values, lora_parameters=lora, lr_schedule=schedule))
+    identity = RunFolder.named("mine").identity()
+    assert (identity.lora["alpha"], len(identity.lora["modules"]), identity.settings["train_on"]) == (40, 2, "all")
+    np.testing.assert_allclose(column("mine", "lr"), [5e-4, 1e-3, 5.5e-4, 1e-4])
+
+
+def test_llama_factorys_config_and_dataset_info():
+    write_model(), Path("data").mkdir()
+    write_rows("data/mine.json", [{"ask": f"Who {number}?", "reply": "The weaver."} for number in range(9)])
+    info = {
+        "mine": {"file_name": "mine.json", "columns": {"prompt": "ask", "response": "reply"}},
+        "ranked": {"file_name": "mine.json", "ranking": True},
+    }
+    Path("data/dataset_info.json").write_text(json.dumps(info))
+    run = homespun.train(config=write_config(FACTORY))
+    identity = RunFolder.named("sft").identity()
+    assert (run.steps, len(identity.lora["modules"]), identity.lora["alpha"], identity.settings["lr"]) == (
+        2,
+        4,
+        8,
+        5e-5,
+    )
+    with pytest.raises(homespun.InputError, match="ranking of ranked"):
+        translated(FACTORY, dataset="ranked")
