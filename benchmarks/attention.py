@@ -62,12 +62,11 @@ if __name__ == "__main__":
             // (2**20 if sys.platform == "darwin" else 2**10)
         )
         sys.exit()
-    every = paths(args, args.length)
-    times = np.array([[seconds(each, args, args.length) for each in every.values()] for _ in range(args.rounds + 1)])[
-        1:
-    ]
-    print(f"causal: {np.median(times[:, 0]) * 1000:.0f} ms")
-    for place, name in list(enumerate(every))[1:]:
-        lengths = [args.length, 2 * args.length, 4 * args.length]
+    every, lengths = paths(args, args.length), [args.length, 2 * args.length, 4 * args.length]
+    for name in list(every)[1:]:  # first, as a child's peak starts from its parent's
         peaks = [int(run([__file__, *sys.argv[1:], "--memory-of", name, "--length", length])[0]) for length in lengths]
-        print(f"{name}: {spread(times[:, 0] / times[:, place])} as fast; {peaks} MiB more at lengths {lengths}")
+        print(f"{name}: {peaks} MiB more at lengths {lengths}", flush=True)
+    times = np.array([[seconds(each, args, args.length) for each in every.values()] for _ in range(args.rounds + 1)])
+    print(f"causal: {np.median(times[1:, 0]) * 1000:.0f} ms")
+    for place, name in list(enumerate(every))[1:]:
+        print(f"{name}: {spread(times[1:, 0] / times[1:, place])} as fast")

@@ -84,7 +84,7 @@ def test_loss_and_adapter_gradients_equal_peft(family, device):
     job, engine = started(device, adapter="adapter")
     examples = job.train.examples(range(9))
     count, expected = trained_tokens(examples), 0.0
-    for inputs, targets, _ in examples:  # one at a time: no packing and no padding
+    for inputs, targets, *_ in examples:  # one at a time: no packing and no padding
         logits = adapted(torch.tensor(inputs[None])).logits[0]
         expected += (
             torch.nn.functional.cross_entropy(logits, torch.tensor(targets).long(), ignore_index=-1, reduction="sum")

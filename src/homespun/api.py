@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from homespun.backends.engine import usable_device
 from homespun.charts import draw_runs, require_picture
 from homespun.cluster.layout import find_place
 from homespun.data.bpe import train_bpe
@@ -91,6 +92,7 @@ def generate(
     run: Place,
     prompt: str | Sequence[dict[str, Any]] = "",
     *,
+    image: Place | Sequence[Place] = (),
     system: str | None = None,
     chat: bool | None = None,
     max_tokens: int = Sampler.max_tokens,
@@ -108,7 +110,7 @@ def generate(
     """The continuation of a text, or a chat model's answer to a message or to a list of messages."""
     sampler = Sampler(max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed)
     speaker = open_speaker(run, checkpoint, device, precision, chat, system, trust_remote_code)
-    return "".join(speaker.stream(prompt, sampler))
+    return "".join(speaker.stream(prompt, sampler, [image] if isinstance(image, str | Path) else image))
 
 
 def eval(
@@ -171,9 +173,9 @@ def export(
     folder = RunFolder.find(run)
     limit = memory_limit or (folder and folder.identity().settings["memory_limit"])
     settings = read_settings({"device": device, "memory_limit": limit})
-    write_export(
-        open_model(run, checkpoint, trust_remote_code), path, format, dtype, quant_bits, budgeted_device(settings)
-    )
+    model = open_model(run, checkpoint, trust_remote_code)
+    where = budgeted_device(settings.but(device=usable_device(settings.device, model.network.shape)))
+    write_export(model, path, format, dtype, quant_bits, where)
     return path
 
 

@@ -11,9 +11,16 @@ from homespun.errors import InputError
 
 log = logging.getLogger(__name__)
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TOKENIZER_FILES: tuple[str, ...] = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+TOKENIZER_FILES += ("chat_template.json",)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 INDEX = "model.safetensors.index.json"
-DESCRIPTION_FILES = ("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES)
+DESCRIPTION_FILES = ("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES, *PROCESSOR_FILES)
 WEIGHT_FILES = ("model*.safetensors", "config.json")
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from homespun.backends.engine import Engine
+from homespun.data.batches import Picture
 from homespun.data.formats import Message, read_chat
+from homespun.data.illustrated import illustrate, locate
 from homespun.data.template import ChatTemplate, Unfit
 from homespun.data.vocabulary import Vocabulary
 from homespun.errors import HomespunError, InputError
@@ -61,15 +63,22 @@ class Sampler:
         odds[odds < self.min_p] = 0
         return odds / odds.sum()
 
-    def tokens(self, engine: Engine, prompt: Sequence[int], stops: Collection[int], known: int) -> Iterator[int]:
+    def tokens(
+        self,
+        engine: Engine,
+        prompt: Sequence[int],
+        stops: Collection[int],
+        known: int,
+        pictures: Sequence[Picture] = (),
+    ) -> Iterator[int]:
         """Ids from `known` up pad the model's table, and no text stands for them."""
         random = np.random.default_rng(self.seed)
         seen, pending, start = set(prompt), list(prompt), 0
         for _ in range(self.max_tokens):
             while pending:
-                most = max(PREFILL, engine.network.prefix)  # a prefix sees all of itself
+                most = len(pending) if pictures else max(PREFILL, engine.network.prefix)  # neither may be split
                 piece, pending = pending[:most], pending[most:]
-                logits = engine.logits(piece, start)[:known]
+                logits = engine.logits(piece, start, () if start else pictures)[:known]
                 start += len(piece)
             if not np.isfinite(logits).all():
                 raise HomespunError(
@@ -98,20 +107,34 @@ class Speaker:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.vocabulary)
 
-    def stream(self, prompt: str | Sequence[Message], sampler: Sampler) -> Iterator[str]:
+    def stream(
+        self, prompt: str | Sequence[Message], sampler: Sampler, images: Sequence[str | Path] = ()
+    ) -> Iterator[str]:
+        """`images` go where the messages say <image>, or else before the first message."""
         vocabulary = self.vocabulary
-        if isinstance(prompt, str) and not self.chat:
+        if isinstance(prompt, str) and not (self.chat or images):
             prompt = prompt.removeprefix(vocabulary.decode(vocabulary.opening, special=True))
             # With no prompt, the model continues from the end of a document.
             ids = vocabulary.opening + vocabulary.encode(prompt) or [vocabulary.end]
             return as_text(vocabulary, sampler.tokens(self.engine, ids, self.stops, vocabulary.size), ids)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if images and isinstance(first := messages[0].get("content"), str) and "<image>" not in str(messages):
+            messages[0] = messages[0] | {"content": "<image>" * len(images) + first}
         try:
-            ids = self.template.prompt(read_chat({"messages": messages, "system": self.system}))
+            chat = read_chat({"messages": messages, "system": self.system, "images": list(map(str, images))})
+            ids, pictures = self.template.prompt(chat), tuple[Picture, ...]()
+            if chat.images:
+                paths = [locate(name, Path()) for name in chat.images]
+                expanded, _, pictures, _ = illustrate(
+                    np.array(ids), paths, self.template, self.engine.network.shape.sizing
+                )
+                ids = expanded.tolist()
+        except InputError:
+            raise
         except (Unfit, ValueError) as error:
             raise InputError(f"The prompt cannot be used: {error}.") from None
         pieces = as_text(
-            vocabulary, sampler.tokens(self.engine, ids, {self.template.stop, *self.stops}, vocabulary.size)
+            vocabulary, sampler.tokens(self.engine, ids, {self.template.stop, *self.stops}, vocabulary.size, pictures)
         )
         return (piece if index else piece.removeprefix(" ") for index, piece in enumerate(pieces))
 

@@ -23,15 +23,17 @@ CODES |= {"uint32": "U32"}
 class TensorFiles(Mapping[str, Array]):
     """The tensors of some files, each read when asked for and not kept."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], rename: Callable[[str], str] = str) -> None:
         self.homes: dict[str, Path] = {}
+        self.stored: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in paths:
             try:
                 with safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        self.homes[name] = path
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    for stored in file.keys():  # noqa: SIM118 (not a dict)
+                        name = rename(stored)
+                        self.homes[name], self.stored[name] = path, stored
+                        self.shapes[name] = tuple(file.get_slice(stored).get_shape())
             except (SafetensorError, OSError) as error:
                 raise InputError(f"{path} is not a whole safetensors file ({error}).") from None
 
@@ -43,7 +45,7 @@ class TensorFiles(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         # Plain reads: the pages of a mapped file would count as the process's memory beside the copy.
         with safe_open(self.homes[name], "numpy", backend="pread") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(self.stored[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.homes

@@ -17,6 +17,7 @@ GROUPS = {
     "name": "Model",
     "attention_mask": "Attention",
     "method": "Fine-tuning",
+    "image_max_pixels": "Images",
     "data": "Data",
     "steps": "Length",
     "optimizer": "Optimizer",

@@ -26,6 +26,7 @@ def generate(
     *,
     run: Run,
     prompt: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    image: Annotated[list[str] | None, Parameter(consume_multiple=(1, None), negative=(), json_list=False)] = None,
     system: str | None = None,
     chat: bool | None = None,
     max_tokens: int = 200,
@@ -45,6 +46,7 @@ def generate(
 
     Args:
         prompt: A text to continue or a message to answer. Without one, a chat model reads messages line by line.
+        image: Files that a vision model sees, where the prompt says <image> or else before it.
         system: A system message.
         chat: Whether to use the chat template. The default is how the model was trained.
         max_tokens: Stop after this many tokens.
@@ -60,16 +62,16 @@ def generate(
     sampler = Sampler(max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed)
     speaker = open_speaker(run, checkpoint, device, precision, chat, system, trust_remote_code)
     if json:
-        return say_json({"text": "".join(speaker.stream(prompt or "", sampler))})
+        return say_json({"text": "".join(speaker.stream(prompt or "", sampler, image or ()))})
     if prompt is not None or not speaker.chat:
-        _stream(speaker.stream(prompt or "", sampler))
+        _stream(speaker.stream(prompt or "", sampler, image or ()))
         return
     tell("Type a message and press Enter. Ctrl-D ends the chat.\n> ", end="")
     messages = []
     for line in sys.stdin:
         if line.strip():
             messages.append({"role": "user", "content": line.rstrip("\r\n")})
-            messages.append({"role": "assistant", "content": _stream(speaker.stream(messages, sampler))})
+            messages.append({"role": "assistant", "content": _stream(speaker.stream(messages, sampler, image or ()))})
         tell("> ", end="")
     tell()
 

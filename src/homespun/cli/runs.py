@@ -1,5 +1,6 @@
 """The commands that take a run's settings."""
 
+import re
 import shlex
 from collections import Counter
 from typing import Any
@@ -61,12 +62,14 @@ def plan(*, hardware: str | None = None, link: str | None = None, json: Json = F
         say(f"  {name:<12}{size(count):>10}")
     say(f"\nModel   {number(result.parameters)} parameters; {result.method} trains {number(result.trained_parameters)}")
     say(f"Step    {result.batch_size} rows of up to {result.seq_len} tokens, {result.micro_batch} in a pass")
+    if result.image_tokens:
+        say(f"Images  up to {result.image_tokens:,} tokens each; about {result.step_tokens:,} tokens in a step")
     compiled = "compiled" if result.compile else "not compiled"
     say(f"Passes  {result.precision}, {compiled}, {result.recompute} layers recomputed, loss chunk {result.loss_chunk}")
     say(f"Disk    {size(result.disk_bytes)} of checkpoints")
     total = f"; {result.steps:,} steps in {duration(result.seconds)}" if result.seconds else ""
     say(
-        f"Speed   about {result.tokens_per_second:,.0f} tokens/s{total}"
+        f"Speed   about {result.tokens_per_second:,.0f} tokens/s, {result.step_tokens / result.tokens_per_second:.2g} s a step{total}"
         + (", from the maker's ratings" if hardware else "")
     )
     if cluster := result.cluster:
@@ -95,9 +98,12 @@ def preview(*, examples: int | None = None, json: Json = False, **settings: Any)
         return say_json(result)
     for place, example in enumerate(result.examples, 1):
         say(f"--- example {place}, {example.tokens} tokens; trained tokens are between [[ and ]]")
-        say("".join(f"[[{text}]]" if trained else text for text, trained in example.pieces) + "\n")
+        text = "".join(f"[[{text}]]" if trained else text for text, trained in example.pieces)
+        say(re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]} x {len(run[0]) // len(run[1])} ", text) + "\n")
     say(f"{result.read:,} rows read, {result.kept:,} kept, {result.dropped:,} dropped, {result.cut:,} cut")
     say(f"{result.tokens:,} tokens, {result.trained_tokens:,} of them trained")
+    if result.images:
+        say(f"{result.images:,} images, which are {result.image_tokens:,} of the tokens")
     say("Lengths: " + ", ".join(f"{name} {length:,}" for name, length in result.lengths.items()))
     for reason, count in result.reasons.items():
         places = [problem for problem in result.problems if problem["reason"] == reason][:10]

@@ -13,6 +13,14 @@ UNTRAINED = -1
 GRAIN = 32  # sizes are multiples of this: every distinct shape leaves kernels and buffers in some cache
 
 
+class Picture(NamedTuple):
+    """An image, and the size at which the model sees it: in tokens for Qwen, in tiles for SmolVLM."""
+
+    path: str
+    rows: int
+    columns: int
+
+
 class Example(NamedTuple):
     """One sequence. `targets[i]` is the token to predict after `inputs[i]`, or UNTRAINED."""
 
@@ -20,6 +28,7 @@ class Example(NamedTuple):
     targets: Array
     key: int = 0  # seeds its dropout, which thus does not depend on where or with what it is computed
     place: int = 0  # in its step
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,14 @@ class Batch:
     lengths: tuple[int, ...]
     keys: tuple[int, ...]
     places: tuple[int, ...]
+    pictures: tuple[Picture, ...]
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Batch":
-        inputs, targets, keys, places = zip(*examples, strict=True)
-        return cls(np.concatenate(inputs), np.concatenate(targets), tuple(map(len, inputs)), keys, places)
+        inputs, targets, keys, places, pictures = zip(*examples, strict=True)
+        return cls(
+            np.concatenate(inputs), np.concatenate(targets), tuple(map(len, inputs)), keys, places, sum(pictures, ())
+        )
 
     @classmethod
     def empty(cls) -> "Batch":

@@ -3,16 +3,19 @@
 import logging
 import os
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from homespun.data.batches import UNTRAINED, Example
+from homespun.data.batches import UNTRAINED, Example, Picture
 from homespun.data.cache import cached
-from homespun.data.formats import read_chat
+from homespun.data.formats import Chat, read_chat
+from homespun.data.illustrated import illustrate, image_files, locate
+from homespun.data.images import Sizing
 from homespun.data.order import mixed, shuffled
 from homespun.data.rows import UNDECODED, Reading, Tally, read_rows
 from homespun.data.sources import content_key
@@ -35,6 +38,7 @@ class Chats:
     index: Array
     tally: Tally
     ends: tuple[int, ...]  # in the store, of each file; with `mix`, of each source
+    pictures: dict[int, tuple[Picture, ...]]  # by an example's start
     mix: tuple[float, ...] = ()
 
     def __len__(self) -> int:
@@ -81,58 +85,75 @@ class Chats:
         taken = np.arange(1, examples + 1) * len(self) // examples - 1
         return replace(self, index=np.delete(self.index, taken)), replace(self, index=self.index[taken])
 
+    def shown(self) -> list[tuple[Picture, ...]]:
+        """Each example's pictures."""
+        return [self.pictures.get(start, ()) for start in self.index["start"].tolist()]
+
+    def most_illustrated(self) -> Example:
+        sizes = [sum(each.rows * each.columns for each in pictures) for pictures in self.shown()]
+        return self.examples([int(np.argmax(sizes))])[0]
+
     def examples(self, places: Sequence[int]) -> list[Example]:
         found = []
         for entry in self.index[list(places)]:
             stored = np.fromfile(self.path, "<i4", entry["length"], offset=4 * entry["start"])
-            found.append(Example(np.maximum(stored, ~stored)[:-1], np.maximum(stored, UNTRAINED)[1:]))
+            inputs, targets = np.maximum(stored, ~stored)[:-1], np.maximum(stored, UNTRAINED)[1:]
+            found.append(Example(inputs, targets, pictures=self.pictures.get(entry["start"], ())))
         return found
 
 
-def open_chats(
-    files: Sequence[Path], vocabulary: Vocabulary, seq_len: int, reading: Reading, train_on: str, stops: Collection[int]
-) -> Chats:
+class Encoding(NamedTuple):
+    """All that decides what a chat's tokens are, beside the vocabulary."""
+
+    seq_len: int
+    reading: Reading
+    train_on: str
+    stops: list[int]
+    sizing: Sizing | None
+
+
+def open_chats(files: Sequence[Path], vocabulary: Vocabulary, how: Encoding) -> Chats:
     def build(folder: Path) -> None:
         log.info("Tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
-        tally, index, ends, template = Tally(reading.skip_bad_rows), array("q"), [], ChatTemplate(vocabulary)
+        tally, template = Tally(how.reading.skip_bad_rows), ChatTemplate(vocabulary)
+        index, ends, shown = array("q"), [], []
         with (folder / "tokens.bin").open("wb") as file:
             for path in files:
-                for ids, trained in _encoded(path, template, seq_len, reading, train_on, stops, tally):
+                for ids, trained, pictures in _encoded(path, template, how, tally):
                     size = len(vocabulary.decode(ids[trained].tolist()).encode())
                     index.extend((file.tell() // 4, len(ids), trained.sum(), size))
+                    shown += [(file.tell() // 4, pictures)] if pictures else []
                     file.write(np.where(trained, ids, ~ids).astype("<i4").tobytes())
                 ends.append(file.tell() // 4)
             file.flush()
             os.fsync(file.fileno())
         (folder / "index.bin").write_bytes(np.array(index, "<i8").tobytes())
-        write_json(folder / "facts.json", {"tally": asdict(tally), "ends": ends})
+        write_json(folder / "facts.json", {"tally": asdict(tally), "ends": ends, "pictures": shown})
 
     # The paths are part of the key because the notes on dropped rows name them.
-    inputs = (content_key(files), list(map(str, files)), reading)
-    folder = cached("chats", (inputs, vocabulary.key, vocabulary.chat_key, seq_len, train_on, sorted(stops)), build)
+    images = image_files(files, how.reading) if how.sizing else []
+    inputs = (
+        content_key(files),
+        list(map(str, files)),
+        [(str(path), path.is_file() and path.stat().st_mtime_ns) for path in images],
+    )
+    folder = cached("chats", (inputs, vocabulary.key, vocabulary.chat_key, repr(how)), build)
     facts, index = read_json(folder / "facts.json"), np.fromfile(folder / "index.bin", INDEX)
-    return Chats(folder / "tokens.bin", index, Tally(**facts["tally"]), tuple(facts["ends"]))
+    pictures = {start: tuple(Picture(*each) for each in shown) for start, shown in facts["pictures"]}
+    return Chats(folder / "tokens.bin", index, Tally(**facts["tally"]), tuple(facts["ends"]), pictures)
 
 
 def _encoded(
-    source: Path,
-    template: ChatTemplate,
-    seq_len: int,
-    reading: Reading,
-    train_on: str,
-    stops: Collection[int],
-    tally: Tally,
-) -> Iterator[tuple[Array, Array]]:
-    for path, line, fields in read_rows([source], reading, tally):
+    source: Path, template: ChatTemplate, how: Encoding, tally: Tally
+) -> Iterator[tuple[Array, Array, tuple[Picture, ...]]]:
+    seq_len = how.seq_len
+    for path, line, fields in read_rows([source], how.reading, tally):
         if fields is None:
             raise InputError(f"{path} is plain text, and the data before it is chats. Train on one kind at a time.")
         try:
-            chat = read_chat(fields)
-            if any(UNDECODED.search(message["content"]) for message in chat.messages):
-                raise ValueError("the text is not valid UTF-8")
-            if not any(map(is_answer, chat.messages[1:])):
-                raise Unfit("no answer")
-            ids, trained = template.encode(chat, train_on, stops)
+            ids, trained, pictures, shrunk = _tokens(read_chat(fields), path.parent, template, how)
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
         except (ValueError, TypeError) as error:
             tally.reject(path, line, str(error))
             continue
@@ -142,7 +163,29 @@ def _encoded(
         if not trained[:seq_len].any():
             tally.drop(path, line, f"answer cut off by seq_len {seq_len}")
             continue
-        if trained[seq_len:].any():
+        if shrunk:
+            tally.shorten(path, line, f"images made smaller to fit seq_len {seq_len}")
+        elif trained[seq_len:].any():
             tally.shorten(path, line, f"cut to seq_len {seq_len}")
         end = np.flatnonzero(trained[:seq_len])[-1] + 1  # what follows the last trained token teaches nothing
-        yield ids[:end], trained[:end]
+        if how.sizing and (ids[end:] == how.sizing.token).any():
+            end = len(ids)  # an image is kept whole or the row is not kept
+        yield ids[:end], trained[:end], pictures
+
+
+def _tokens(
+    chat: Chat, folder: Path, template: ChatTemplate, how: Encoding
+) -> tuple[Array, Array, tuple[Picture, ...], bool]:
+    if any(UNDECODED.search(message["content"]) for message in chat.messages):
+        raise ValueError("the text is not valid UTF-8")
+    if not any(map(is_answer, chat.messages[1:])):
+        raise Unfit("no answer")
+    ids, trained = template.encode(chat, how.train_on, how.stops)
+    if not chat.images:
+        return ids, trained, (), False
+    paths = [locate(name, folder) for name in chat.images]
+    ids, counts, pictures, shrunk = illustrate(ids, paths, template, how.sizing, how.seq_len)
+    if len(ids) > how.seq_len:
+        raise Unfit(f"too long for seq_len {how.seq_len} even with its images at their smallest")
+    assert how.sizing
+    return ids, np.repeat(trained & (counts == 1), counts) & (ids != how.sizing.token), pictures, shrunk

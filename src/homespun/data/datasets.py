@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from homespun.data.chats import Chats, open_chats
+from homespun.data.chats import Chats, Encoding, open_chats
 from homespun.data.formats import is_chat
+from homespun.data.images import Sizing
 from homespun.data.rows import Reading, Tally, read_rows
 from homespun.data.text import Text, open_text
 from homespun.data.vocabulary import Vocabulary
@@ -40,9 +41,14 @@ def open_dataset(
     chat: bool,
     stops: Collection[int],
     prefix: int = 0,
+    sizing: Sizing | None = None,
 ) -> Dataset:
     if chat:
-        return open_chats(files, vocabulary, settings.seq_len, Reading.of(settings), settings.train_on, stops)
+        return open_chats(
+            files,
+            vocabulary,
+            Encoding(settings.seq_len, Reading.of(settings), settings.train_on, sorted(stops), sizing),
+        )
     return replace(open_text(files, vocabulary, settings.seq_len, Reading.of(settings)), prefix=prefix)
 
 

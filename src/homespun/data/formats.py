@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 
+IMAGE = "\ufdd3"  # stands for an image in a message. Unicode keeps it for a program's own use
 PROMPTS = ("prompt", "question", "instruction", "query", "input")
 ANSWERS = ("completion", "answer", "output", "response")
 CONTEXTS = ("input", "context")
+IMAGE_KEYS = ("image", "path", "url", "image_url")
 TURNS = ("messages", "conversations", "conversation")
 COLUMNS = (
     "text",
@@ -30,6 +32,7 @@ ROLES = {
 class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
+    images: tuple[str, ...] = ()  # their paths, in the order of the IMAGE marks in the messages
 
 
 def is_chat(fields: dict[str, Any]) -> bool:
@@ -46,7 +49,30 @@ def read_chat(fields: dict[str, Any]) -> Chat:
         raise ValueError(f"a chat needs `messages`, or a prompt and an answer, and this row has {list(fields)!s:.120}")
     if (system := _text(fields.get("system"), "system")) and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system})
-    return Chat(messages, _list(fields.get("tools") or [], "tools") or None)
+    images = image_paths(fields)
+    if images and not any(IMAGE in message["content"] for message in messages):  # LLaMA-Factory's way
+        messages = [message | {"content": message["content"].replace("<image>", IMAGE)} for message in messages]
+    if (marks := sum(message["content"].count(IMAGE) for message in messages)) != len(images):
+        raise ValueError(f"it names {len(images)} image files, and its messages have a place for {marks}")
+    return Chat(messages, _list(fields.get("tools") or [], "tools") or None, images)
+
+
+def image_paths(fields: dict[str, Any]) -> tuple[str, ...]:
+    """From the row's `images`, or else from the typed parts of its messages."""
+    named = fields.get("images") or fields.get("image") or []
+    named = _list(named, "images") if not isinstance(named, str) or named.startswith("[") else [named]
+    if not named and (key := _key(fields, TURNS)):
+        contents = (turn.get("content") for turn in _list(fields[key], key) if isinstance(turn, dict))
+        parts = (part for content in contents if isinstance(content, list) for part in content if _is_image(part))
+        named = [place for part in parts if (place := next(filter(None, map(part.get, IMAGE_KEYS)), None))]
+    paths = [each.get("url") or each.get("path") if isinstance(each, dict) else each for each in named]
+    if not all(isinstance(path, str) and not path.startswith(("http:", "https:", "data:")) for path in paths):
+        raise ValueError("each image should be the path of a file")
+    return tuple(path.removeprefix("file://") for path in paths)  # type: ignore[union-attr]
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
 def _key(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
@@ -106,8 +132,10 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _text(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-        return "".join(part["text"] for part in value)
+    if isinstance(value, list) and all(isinstance(part, dict) for part in value):
+        texts = [IMAGE if _is_image(part) else part.get("text") for part in value]
+        if all(isinstance(text, str) for text in texts):
+            return "".join(texts)
     if isinstance(value, list | dict):
         raise ValueError(f"`{name}` should be text")
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, default=str)

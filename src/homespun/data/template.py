@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 
-from homespun.data.formats import Chat, Message
+from homespun.data.formats import IMAGE, Chat, Message
 from homespun.data.jinja import compile_template
 from homespun.data.vocabulary import Vocabulary
 from homespun.errors import InputError
@@ -54,7 +54,10 @@ class ChatTemplate:
         self.special = re.compile("|".join(map(re.escape, texts)))
         try:
             self.template = compile_template(vocabulary.template or plain_template(vocabulary))
-            text = self._render(Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE}]))
+            probe = Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE}])
+            self.typed = False
+            self.typed = PROBE not in self._render(probe)  # some vision models' templates take only lists of parts
+            text = self._render(probe)
         except Exception as error:  # a template is a program, and fails in any way
             raise InputError(
                 f"The chat template does not work ({error}). Pass --chat-template plain, or a file."
@@ -109,9 +112,10 @@ class ChatTemplate:
         return self._render(chat, generating=True).rstrip(" ")
 
     def _render(self, chat: Chat, generating: bool = False) -> str:
+        messages = [_in_parts(each) if self.typed or IMAGE in each["content"] else each for each in chat.messages]
         try:
             return self.template.render(
-                messages=chat.messages, tools=chat.tools, add_generation_prompt=generating, **self.variables
+                messages=messages, tools=chat.tools, add_generation_prompt=generating, **self.variables
             )
         except Exception as error:
             raise Unfit(f"refused by the chat template ({error!s:.80})") from None
@@ -142,6 +146,13 @@ class ChatTemplate:
             return "'key'" in self._render(chat)  # pasted in as Python prints it
         except Unfit:
             return True
+
+
+def _in_parts(message: Message) -> Message:
+    pieces = list(filter(None, re.split(f"({IMAGE})", message["content"]))) or [""]
+    return message | {
+        "content": [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    }
 
 
 def is_answer(message: Message) -> bool:

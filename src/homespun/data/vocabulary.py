@@ -28,6 +28,8 @@ class Vocabulary:
         config: dict[str, Any] = {}
         for file in (path.with_name("special_tokens_map.json"), path.with_name("tokenizer_config.json")):
             config |= read_json(file) if file.exists() else {}
+        if (processors_own := path.with_name("chat_template.json")).exists():  # it knows about images
+            config |= read_json(processors_own)
         if (template := path.with_name("chat_template.jinja")).exists():
             config["chat_template"] = template.read_text(encoding="utf-8")
         config |= {

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from homespun.exporters.folder import write_processor
 from homespun.files import write_json
 from homespun.runs.adapters import CONFIG, MLX_FILE, PEFT_FILE, mlx_name, peft_name
 from homespun.runs.models import Model
@@ -11,8 +12,9 @@ from homespun.tensors import write_tensors
 def write_peft_adapter(model: Model, folder: Path) -> None:
     lora = model.network.lora
     assert lora and model.base
-    names = {peft_name(name): name for name in model.network.trained}
+    names = {peft_name(name, model.network): name for name in model.network.trained}
     write_tensors(folder / PEFT_FILE, list(names), lambda name: model.own[names[name]])
+    linears = [model.network.linears[module] for module in lora.modules]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -20,12 +22,13 @@ def write_peft_adapter(model: Model, folder: Path) -> None:
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,
-        "target_modules": list(lora.modules),
+        "target_modules": [linear.path for linear in linears],
+        "fan_in_fan_out": any(linear.flipped for linear in linears),
         "bias": "none",
         "inference_mode": True,
     }
     write_json(folder / CONFIG, config)
-    model.vocabulary.save(folder)
+    write_processor(model, folder)
 
 
 def write_mlx_adapter(model: Model, folder: Path) -> None:

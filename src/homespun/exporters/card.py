@@ -28,7 +28,11 @@ RESULTS = {
 def write_card(model: Model, folder: Path, kind: str, storage: str) -> None:
     run, shape = RunFolder.find(model.path), model.network.shape
     base = (run.identity().base or {}).get("name", "") if run else model.name
-    header = {"library_name": LIBRARIES[kind], "pipeline_tag": "text-generation", "tags": ["homespun"]}
+    header = {
+        "library_name": LIBRARIES[kind],
+        "pipeline_tag": "image-text-to-text" if shape.tower else "text-generation",
+        "tags": ["homespun"],
+    }
     header |= {"base_model": base} if hub.is_hub_id(base) else {}
     name = re.sub(r"([^\w\s.,()-])", r"\\\1", model.path.name if run else Path(model.name).name)
     parts = [

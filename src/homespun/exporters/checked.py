@@ -18,6 +18,7 @@ from homespun.files import new_folder, require_vacant
 from homespun.machine.devices import Device
 from homespun.machine.process import release_heap
 from homespun.model.network import Network
+from homespun.model.outlines import CODE
 from homespun.planning.memory import inference_bytes
 from homespun.runs.adapters import Adapter
 from homespun.runs.models import Model, open_model
@@ -70,6 +71,10 @@ def write_export(model: Model, path: Path, kind: str, dtype: str | None, bits: i
 def _refuse_impossible(model: Model, kind: str, dtype: str, bits: int | None) -> None:
     shape = model.network.shape
     problems = {
+        f"{kind}{' with quant_bits' * bool(bits)} is for the Llama family. Use --format hf or adapter": (
+            not shape.plain_decoder and (bits or kind in ("gguf", "mlx-adapter"))
+        )
+        or (shape.tower and kind == "mlx"),
         f"format cannot be {kind}: it is one of {', '.join(FORMATS)}": kind not in FORMATS,
         f"dtype cannot be {dtype}: it is one of {', '.join(DTYPES)}": dtype not in DTYPES,
         "dtype q8_0 is for --format gguf": dtype == "q8_0" and kind != "gguf",
@@ -97,14 +102,14 @@ def _check(model: Model, folder: Path, kind: str, dtype: str, device: Device) ->
     tensors: Iterable[tuple[str, Array]]
     if kind in ADAPTERS:
         assert model.base
-        adapter = Adapter.open(folder)
+        adapter = Adapter.open(folder, model.network)
         network = Network(model.network.shape, adapter.lora, model.network.packed)
         adapter.require_fit(network)
         tensors = chain(model.base.converted(network), adapter.tensors(network))
     elif kind == "gguf":
         network, tensors = read_gguf(model, folder)
     else:
-        exported = open_model(folder)
+        exported = open_model(folder, trusted=CODE in model.config)  # the code that has run already
         network, tensors = exported.network, exported.tensors()
     if (need := inference_bytes(network, device, "float32")) > device.budget:
         log.warning("The export was not run against the trained model: that needs %s of memory.", size(need))

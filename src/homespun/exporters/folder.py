@@ -10,10 +10,11 @@ import numpy as np
 from homespun import hub
 from homespun.errors import InputError
 from homespun.exporters.rounding import Rounding
-from homespun.files import write_json
+from homespun.files import write_bytes, write_json, write_text
 from homespun.model.network import Network
+from homespun.model.outlines import CODE
 from homespun.model.packing import Packing, pack, unpack
-from homespun.model.shape import read_rope
+from homespun.model.shape import IMAGES, is_own, read_rope
 from homespun.runs.models import Model
 from homespun.tensors import Array, write_tensors
 
@@ -32,7 +33,8 @@ def write_model_folder(model: Model, folder: Path, dtype: str, bits: int | None 
             rounding.note(f"{module}.weight", exact, unpack(found, packed[module]))
         return found
 
-    def fetch(name: str) -> Array:
+    def fetch(published: str) -> Array:
+        name = network.internal(published)
         module, _, part = name.rpartition(".")
         if module in packed and part != "bias":
             return parts(module)[part] if part == "weight" else parts(module)[part].astype(dtype)
@@ -44,7 +46,7 @@ def write_model_folder(model: Model, folder: Path, dtype: str, bits: int | None 
     _write_shards(
         folder,
         {
-            name: spec.size * (4 if spec.role == "codes" else np.dtype(dtype).itemsize)
+            network.published(name): spec.size * (4 if spec.role == "codes" else np.dtype(dtype).itemsize)
             for name, spec in network.tensors.items()
         },
         fetch,
@@ -52,6 +54,8 @@ def write_model_folder(model: Model, folder: Path, dtype: str, bits: int | None 
     rounding.require_small(f"quant_bits {bits}" if bits else dtype, quantised=bool(bits))
     stops = sorted(model.stops)
     config = portable_config(model.config, dtype) | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    for path in Path(model.config[CODE]).glob("*.py") if CODE in model.config else ():
+        write_bytes(folder / path.name, path.read_bytes())
     if packed:
         usual = max(packed.values())
         layout: dict[str, Any] = {"group_size": usual.group, "bits": bits, "mode": "affine"}
@@ -60,7 +64,17 @@ def write_model_folder(model: Model, folder: Path, dtype: str, bits: int | None 
         }
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"eos_token_id": stops, "pad_token_id": model.vocabulary.end})
+    write_processor(model, folder)
+
+
+def write_processor(model: Model, folder: Path) -> None:
+    """The tokenizer, and for a vision model what makes transformers see images as training did."""
     model.vocabulary.save(folder)
+    for name in hub.PROCESSOR_FILES if IMAGES in model.config else ():
+        if name in model.config[IMAGES]:
+            write_json(folder / name, model.config[IMAGES][name])
+    if IMAGES in model.config and model.vocabulary.template:
+        write_text(folder / "chat_template.jinja", model.vocabulary.template)
 
 
 def _packed(network: Network, bits: int) -> dict[str, Packing]:
@@ -95,8 +109,13 @@ def _write_shards(folder: Path, sizes: dict[str, int], fetch: Callable[[str], Ar
 
 def portable_config(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Transformers 5 renamed the keys for rotary positions and types. A reader ignores those it does not know."""
+    kept = {key: value for key, value in config.items() if not key.startswith(("quantization", "homespun"))}
+    if not is_own(config):
+        parts = {
+            key: value | {"dtype": dtype} for key, value in kept.items() if key in ("text_config", "vision_config")
+        }
+        return kept | parts | {"torch_dtype": dtype, "dtype": dtype}
     theta, scaling = read_rope(config)
-    kept = {key: value for key, value in config.items() if not key.startswith("quantization")}
     old = {"rope_theta": theta, "rope_scaling": scaling, "torch_dtype": dtype}
     return (
         kept | old | {"rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": theta}, "dtype": dtype}

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-
 
 @dataclass(frozen=True)
 class Lora:

@@ -1,33 +1,24 @@
 """Which tensors a model has, under their Hugging Face names, and which of them are trained."""
 
 import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from homespun.model.adapters import Lora
 from homespun.model.packing import Packing
 from homespun.model.shape import Shape
+from homespun.model.specs import Linear, Spec
 from homespun.tensors import Array
 
 EMBEDDING = "model.embed_tokens"
 T = TypeVar("T")
-Role = Literal["embedding", "head", "matrix", "norm", "bias", "adapter", "codes", "levels", "noise"]
 Modules = dict[str, dict[str, T]]
-
-
-class Spec(NamedTuple):
-    dims: tuple[int, ...]
-    role: Role
-    trained: bool
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.dims)
 
 
 @dataclass(frozen=True)
@@ -37,9 +28,12 @@ class Network:
     shape: Shape
     lora: Lora | None = None
     packed: Mapping[str, Packing] = field(default_factory=dict)  # by module
+    train_tower: bool = False
 
     @property
     def head(self) -> str:
+        if self.shape.foreign:
+            return self.shape.foreign.facts["head"]
         return EMBEDDING if self.shape.tied else "lm_head"
 
     @property
@@ -51,6 +45,8 @@ class Network:
     def projections(self) -> dict[str, tuple[int, int, bool]]:
         """Outputs, inputs and bias of each linear map in a layer."""
         s = self.shape
+        if s.foreign:  # of a mixture's experts, as many as a token visits
+            return {name: (outputs, inputs, False) for name, (outputs, inputs) in s.foreign.facts["layer"].items()}
         queries, keys = s.heads * s.head_dim, s.kv_heads * s.head_dim
         return {
             "self_attn.q_proj": (queries, s.width, s.qkv_bias),
@@ -66,6 +62,8 @@ class Network:
     def plain(self) -> dict[str, Spec]:
         """The tensors of this shape, unquantised and without adapters."""
         s = self.shape
+        if s.foreign:
+            return s.foreign.tensors
         specs = {f"{EMBEDDING}.weight": Spec((s.vocab_size, s.width), "embedding", True)}
         norms = {"input_layernorm": s.width, "post_attention_layernorm": s.width}
         norms |= {"self_attn.q_norm": s.head_dim, "self_attn.k_norm": s.head_dim} if s.qk_norm else {}
@@ -82,7 +80,39 @@ class Network:
         specs["model.norm.weight"] = Spec((s.width,), "norm", True)
         if not s.tied:
             specs["lm_head.weight"] = Spec((s.vocab_size, s.width), "head", True)
-        return specs
+        return specs | self.tower
+
+    @property
+    def tower(self) -> dict[str, Spec]:
+        return self.shape.tower.tensors if self.shape.tower else {}
+
+    @cached_property
+    def linears(self) -> dict[str, Linear]:
+        """The modules that can take adapters."""
+        s = self.shape
+        if s.foreign:
+            return s.foreign.linears
+        home = s.tower.facts["decoder"] if s.tower else "model"
+        own = {
+            f"model.layers.{layer}.{name}": Linear(outputs, inputs, path=f"{home}.layers.{layer}.{name}")
+            for layer in range(s.layers)
+            for name, (outputs, inputs, _) in self.projections.items()
+        }
+        return own | (s.tower.linears if s.tower else {})
+
+    def published(self, name: str) -> str:
+        """A tensor's name in a model folder. A decoder that is part of a larger model has longer names there."""
+        own = self.shape.tower and name not in self.tower and name.startswith("model.")
+        return name.replace("model.", self.shape.tower.facts["stored"], 1) if self.shape.tower and own else name
+
+    def internal(self, name: str) -> str:
+        """The reverse, for every spelling that transformers has used."""
+        if self.shape.tower:
+            return re.sub(r"^model\.(language_model|text_model)\.", "model.", name).replace("model.visual.", "visual.")
+        if self.shape.foreign and name not in self.plain:
+            prefix = self.shape.foreign.facts["prefix"]
+            return name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
+        return name
 
     @cached_property
     def tensors(self) -> dict[str, Spec]:
@@ -97,13 +127,13 @@ class Network:
                 yield f"{module}.scales", Spec((rows, columns // packing.group), "levels", False)
                 yield f"{module}.biases", Spec((rows, columns // packing.group), "levels", False)
             else:
-                yield name, spec._replace(trained=self.lora is None)
+                yield name, spec._replace(trained=self.lora is None and (self.train_tower or name not in self.tower))
 
     def _adapters(self) -> Iterator[tuple[str, Spec]]:
         if self.lora is None:
             return
         for module in self.lora.modules:
-            outputs, inputs = self.plain[f"{module}.weight"].dims
+            outputs, inputs, *_ = self.linears[module]
             yield f"{module}.lora_A.weight", Spec((self.lora.rank, inputs), "adapter", True)
             yield f"{module}.lora_B.weight", Spec((outputs, self.lora.rank), "adapter", True)
             if self.lora.dropout:
@@ -116,7 +146,20 @@ class Network:
     @cached_property
     def first_trained(self) -> int:
         """The layer at which the backward pass can stop."""
-        return min(int(module.split(".")[2]) for module in self.lora.modules) if self.lora else 0
+        return min(map(layer_of, self.lora.modules)) if self.lora and not self.tower_learns else 0
+
+    @cached_property
+    def tower_learns(self) -> bool:
+        return any(self.in_tower(name) for name in self.trained)
+
+    def in_tower(self, name: str) -> bool:
+        """For a tensor, a module or an adapter."""
+        return name in self.tower or f"{name.partition('.lora_')[0]}.weight" in self.tower
+
+    @property
+    def saved(self) -> list[str]:
+        """What a checkpoint holds. A frozen tower is in it, so that a full fine-tune needs no base."""
+        return list(self.trained if self.lora else self.tensors)
 
     @cached_property
     def parameters(self) -> int:
@@ -125,6 +168,8 @@ class Network:
     def initial(self, name: str, seed: int) -> Array:
         """Each tensor has a stream of its own, so that it is the same on every back end and in any order."""
         spec = self.tensors[name]
+        if self.shape.foreign and name in (fills := self.shape.foreign.facts["fills"]):
+            return np.full(spec.dims, fills[name], np.float32)
         if spec.role in ("norm", "bias") or name.endswith("lora_B.weight"):
             return np.full(spec.dims, spec.role == "norm", np.float32)
         random = np.random.default_rng([seed, zlib.crc32(name.encode())])
@@ -132,12 +177,18 @@ class Network:
             return random.integers(-(2**31), 2**31, spec.dims, np.int32)
         if spec.role == "adapter":  # as peft and mlx-lm start it
             return (random.uniform(-1, 1, spec.dims) / math.sqrt(spec.dims[1])).astype(np.float32)
-        deviation = 0.5 / math.sqrt(spec.dims[1])
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
+        linear = self.linears.get(name.removesuffix(".weight"))
+        deviation = 0.5 / math.sqrt(spec.dims[0 if linear and linear.flipped else -1])
+        if name.endswith(("o_proj.weight", "down_proj.weight", "c_proj.weight")):
             deviation /= math.sqrt(2 * self.shape.layers)  # the residual stream sums this many branches
         values = random.standard_normal(spec.dims, np.float32)
         values *= deviation
         return values
+
+
+def layer_of(module: str) -> int:
+    """The first number in its name."""
+    return next((int(part) for part in module.split(".") if part.isdigit()), 0)
 
 
 def by_module(tensors: Mapping[str, T], layers: int) -> tuple[Modules[T], list[Modules[T]]]:

@@ -4,8 +4,25 @@ import math
 
 import numpy as np
 
+from homespun.data.batches import Batch
 from homespun.model.shape import Shape
 from homespun.tensors import Array
+
+
+def rope_positions(shape: Shape, batch: Batch) -> Array:
+    """A column of positions. Qwen's vision models have one for each frequency: some count an image's rows and
+    some its columns, and the text after an image goes on from the larger count."""
+    positions = batch.positions()[:, None]
+    if not (shape.tower and shape.sizing and batch.pictures) or shape.sizing.tiled:
+        return positions
+    axes, ends = np.repeat(positions, 3, 1), np.cumsum(batch.lengths)
+    slots, taken = np.flatnonzero(batch.inputs == shape.sizing.token), 0
+    for _, rows, columns in batch.pictures:
+        start, end = slots[taken], slots[taken] + rows * columns
+        axes[start:end] = axes[start] + np.indices((1, rows, columns)).reshape(3, -1).T
+        axes[end : ends[np.searchsorted(ends, start, "right")]] -= rows * columns - max(rows, columns)
+        taken += rows * columns
+    return np.repeat(axes, shape.tower.facts["text"]["rope_parameters"].get("mrope_section", (16, 24, 24)), 1)
 
 
 def rope_frequencies(shape: Shape) -> tuple[Array, float]:

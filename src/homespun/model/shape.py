@@ -1,16 +1,20 @@
-"""The shape of a Llama-family decoder, to and from Hugging Face's config.json."""
+"""The shape of a model, to and from Hugging Face's config.json."""
 
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from homespun.data.images import Sizing
 from homespun.errors import InputError
 from homespun.model.code import read_code
+from homespun.model.outlines import Outline, outline_of
 from homespun.model.patterns import Pattern
 from homespun.settings.schema import Settings
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 SCALINGS = ("linear", "llama3", "yarn")
+TOWERS = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "idefics3": "llama", "smolvlm": "llama"}  # and their decoders
+IMAGES = "homespun_images"  # in a config: the contents of the processor's files
 PATTERN = "homespun_attention"  # the key in a run's config; no export has it
 
 
@@ -34,6 +38,15 @@ class Shape:
     qk_norm: bool
     window: int | None  # how many keys back a query sees
     pattern: Pattern | None = None
+    foreign: Outline | None = None  # if transformers or mlx-lm computes it; the numbers above then serve only to plan
+    tower: Outline | None = None  # of a vision-language model
+    sizing: Sizing | None = None
+    config: dict[str, Any] = field(default_factory=dict, compare=False)  # from which a library builds those two
+
+    @property
+    def plain_decoder(self) -> bool:
+        """Whether Homespun computes all of it. Only then can it be sharded, or exported to every format."""
+        return not (self.foreign or self.tower)
 
     @cached_property
     def attention(self) -> Pattern:
@@ -84,6 +97,8 @@ def with_pattern(config: dict[str, Any], settings: Settings, end: int) -> dict[s
     """The config with the attention that the settings ask for. A Llama with only a sliding window is a Mistral."""
     if not (settings.attention_mask or settings.attention_score or settings.attention_code):
         return config
+    if not is_own(config):
+        raise InputError(f"Attention patterns are for the Llama family, and this is a {config['model_type']} model.")
     code = read_code(settings.attention_code) if settings.attention_code else ""
     pattern = Pattern(settings.attention_mask or "causal", settings.attention_score or "", code, end)
     pattern.check(config["num_attention_heads"])
@@ -101,21 +116,41 @@ def with_pattern(config: dict[str, Any], settings: Settings, end: int) -> dict[s
     return config | {PATTERN: asdict(pattern)}
 
 
+def is_own(config: dict[str, Any]) -> bool:
+    """Whether Homespun's own decoder computes this model."""
+    if config.get("model_type") not in FAMILIES:
+        return False
+    scaling = read_rope(config)[1]
+    return not (
+        config.get("hidden_act", "silu") != "silu"
+        or (scaling and scaling["rope_type"] not in SCALINGS)
+        or (config.get("rope_parameters") or config).get("partial_rotary_factor", 1) != 1
+        or config.get("use_sliding_window")
+    )
+
+
 def read_shape(config: dict[str, Any], source: str = "the model") -> Shape:
-    family = config.get("model_type")
-    if family not in FAMILIES:
-        raise InputError(f"{source} is a {family} model. Homespun runs {', '.join(FAMILIES)}.")
-    theta, scaling = read_rope(config)
-    unsupported = {
-        "hidden_act": config.get("hidden_act", "silu") != "silu",
-        "rope_scaling": scaling and scaling["rope_type"] not in SCALINGS,
-        "rope_traditional": config.get("rope_traditional") or config.get("rope_interleaved"),
-        "partial_rotary_factor": (config.get("rope_parameters") or config).get("partial_rotary_factor", 1) != 1,
-        "use_sliding_window": config.get("use_sliding_window"),
-        "attention_dropout": config.get("attention_dropout"),
-    }
-    for key in (key for key, found in unsupported.items() if found):
-        raise InputError(f"{source}: Homespun's decoder cannot honour the {key} in its config.json.")
+    for key in (key for key in ("rope_traditional", "rope_interleaved") if config.get(key)):
+        raise InputError(f"{source}: Homespun cannot honour the {key} in its config.json.")
+    if is_own(config):
+        return _own_shape(config, source)
+    outline = outline_of(config, source)
+    text = outline.facts["text"]
+    if config["model_type"] not in TOWERS:
+        unused = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias", "qk_norm"), False)
+        rest: dict[str, Any] = {"norm_eps": 1e-6, "rope_theta": 1e4, "rope_scaling": None, "window": None} | unused
+        return Shape(**outline.facts["shape"], **rest, foreign=outline, config=config)
+    rope = {key: value for key, value in text["rope_parameters"].items() if key not in ("type", "mrope_section")}
+    decoder = text | {"model_type": TOWERS[config["model_type"]], "tie_word_embeddings": outline.facts["shape"]["tied"]}
+    decoder["rope_parameters"] = rope | ({"rope_type": "default"} if rope["rope_type"] == "mrope" else {})
+    if not is_own(decoder):
+        raise InputError(f"{source}: Homespun's decoder cannot honour the text_config in its config.json.")
+    sizing = Sizing.of(outline.facts["vision"], config.get(IMAGES, {}))
+    return replace(_own_shape(decoder, source), tower=outline, sizing=sizing, config=config)
+
+
+def _own_shape(config: dict[str, Any], source: str) -> Shape:
+    family, (theta, scaling) = config["model_type"], read_rope(config)
     try:
         heads = config["num_attention_heads"]
         bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from homespun.model.network import Spec
+from homespun.model.specs import Spec
 from homespun.optim.shampoo import Shampoo
 from homespun.optim.storage import Ops, State, Tensor, decode, encode, join, split
 from homespun.settings.schema import Settings
@@ -75,7 +75,7 @@ class Optimizer:
         """The dimensions and type of each tensor kept for one weight. All start at zero."""
         slots = {"residue": (spec.dims, "int16")} if self.storage(spec) == "bfloat16" else {}
         for slot in SLOTS[self.rule(spec)]:
-            if self.eight_bit and len(spec.dims) > 1:
+            if self.eight_bit and len(spec.dims) == 2:
                 slots[slot] = (spec.dims, "uint8" if slot == "square" else "int8")
                 slots[f"{slot}_scale"] = ((spec.dims[0], 1), "float32")
             else:

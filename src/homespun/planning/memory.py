@@ -15,6 +15,7 @@ RUNTIME = {
     ("torch", "cuda"): 100 * MB,
 }
 COMPILER = 160 * MB  # PyTorch's, in the process
+LIBRARY = 150 * MB  # transformers or mlx-lm
 FSDP = 300 * MB  # its imports, and on a CPU the gaps that its buffers leave in the heap
 # For the allocator's gaps between short-lived tensors. PyTorch on a CPU has glibc's, which leaves the widest.
 SLACK = {"cpu": 1.25, "mlx:cpu": 1.0}
@@ -47,6 +48,12 @@ def memory_parts(work: Work, device: Device, tactics: Tactics) -> dict[str, int]
         "optimizer": work.state_bytes + max(_update_scratch(work, device) - sum(passing.values()), 0),
         **passing,
     }
+    if s.tower:
+        weights = frozen_bytes(
+            (spec for name, spec in work.network.tensors.items() if name in work.network.tower and not spec.trained),
+            _size(tactics),
+        )
+        parts |= {"weights": parts["weights"] - weights, "vision": weights + int(slack * _tower(work, tactics))}
     if work.processes > 1:
         parts = _spread(parts, work, device)
     runtime = _runtime(work.network, device) + (COMPILER if tactics.compile and device.name in ("cpu", "mps") else 0)
@@ -91,13 +98,29 @@ def _spread(parts: dict[str, int], work: Work, device: Device) -> dict[str, int]
     return parts | {"exchange": 0 if device.kind == "cuda" else on_host}
 
 
+def _tower(work: Work, tactics: Tactics) -> int:
+    """One group of images in the tower, and those that are read ahead."""
+    if not (work.patches and (sizing := work.network.shape.sizing)):
+        return 0
+    width, inner, depth = work.tower_sides
+    patches = max(sizing.unit_patches if sizing.tiled else work.patches[0], tactics.image_patches)
+    block = _size(tactics) * (3 * inner + 8 * width) + 24 * width
+    kept = (
+        (2 * block + 4 * width * depth if tactics.recompute else block * (depth + 1))
+        if work.network.tower_learns
+        else block
+    )
+    return patches * kept + 6 * work.patches[0] * 12 * sizing.side**2 // sizing.unit_patches
+
+
 def _size(tactics: Tactics) -> int:
     return 4 if tactics.precision == "float32" else 2
 
 
 def _runtime(network: Network, device: Device) -> int:
     tokenizer = 0 if device.kind == "cuda" else 1000 * network.shape.vocab_size
-    return max(RUNTIME[device.backend, device.kind], device.held) + tokenizer
+    library = 0 if network.shape.plain_decoder or device.kind == "cuda" else LIBRARY
+    return max(RUNTIME[device.backend, device.kind] + library, device.held) + tokenizer
 
 
 def _kept_by_a_layer(work: Work, device: Device, tactics: Tactics) -> tuple[int, int]:
@@ -109,6 +132,11 @@ def _kept_by_a_layer(work: Work, device: Device, tactics: Tactics) -> tuple[int,
     # A linear map keeps its input only if something in it is trained.
     inputs = {("q_proj", "k_proj", "v_proj"): s.width, ("gate_proj", "up_proj"): s.width, ("down_proj",): s.mlp_width}
     values += sum(width for names, width in inputs.items() if not lora or work.adapted.keys() & names)
+    if s.foreign:  # written with plain operations, each of which keeps its input
+        values = (
+            sum(inputs + (3 * outputs) // 2 for outputs, inputs, _ in work.network.projections.values())
+            + 8 * s.width // size
+        )
     if device.backend == "mlx":  # it differentiates SwiGLU as three operations
         values += 2 * s.mlp_width
     dropped = (size + 1) * sum(work.adapted.values()) if lora and lora.dropout else 0
@@ -136,6 +164,8 @@ def _attention(work: Work, device: Device, tactics: Tactics, kept: int) -> int:
             * 4
         )
         return tile * (6 if s.attention.score else 4) + 16 * tactics.micro_batch * length * s.heads * s.head_dim
+    if s.foreign and s.foreign.facts["eager"]:
+        return 2 * scores * (kept + 2)
     if device.name == "mlx" and s.head_dim in FUSED_ON_METAL:
         return 3 * scores * min(length, 1024) // length  # one block of keys at a time
     if holds_scores(work, device):
@@ -148,6 +178,8 @@ def _loss(work: Work, device: Device, tactics: Tactics) -> int:
     logits = min(tactics.loss_chunk, tactics.micro_batch * work.seq_len) * s.vocab_size
     head = s.vocab_size * s.width
     copy = size * head if network.head in network.packed or (size == 2 and not network.lora) else 0
+    if s.foreign and not network.lora:  # its embedding's gradient is made whole before it is added
+        copy += 4 * head
     if device.backend == "mlx":
         return logits * (size + 4) + copy + (0 if network.lora else (4 + size) * head)
     return logits * (size + 4 + (0 if device.kind == "cpu" or tactics.compile else size)) + copy

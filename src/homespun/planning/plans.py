@@ -34,6 +34,9 @@ class Plan:
     compile: bool
     blockwise: bool
     attention_block: int
+    image_patches: int
+    image_cache: int
+    image_tokens: int  # of the largest image
     tokens_per_second: float
     steps: int | None  # unknown without data or a length
     seconds: float | None
@@ -72,6 +75,7 @@ def make_plan(work: Work, device: Device, tactics: Tactics, ceiling: Ceiling) ->
         seq_len=work.seq_len,
         step_tokens=work.step_tokens,
         batch_size=work.batch_size,
+        image_tokens=work.image_tokens,
         tokens_per_second=work.step_tokens / seconds,
         steps=steps,
         seconds=total,

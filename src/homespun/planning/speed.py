@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from homespun.backends.engine import Tactics
+from homespun.backends.engine import Tactics, packs
 from homespun.machine.devices import Device
 from homespun.machine.table import Ceiling
 from homespun.planning.memory import goes_by_blocks
@@ -44,7 +44,7 @@ def useful_flops(work: Work) -> float:
 def step_costs(work: Work, device: Device, tactics: Tactics) -> dict[str, Cost]:
     s, network, tokens = work.network.shape, work.network, work.step_tokens
     size = 4 if tactics.precision == "float32" else 2
-    passes = work.batch_size if work.lengths and not device.packs else -(-work.step_rows // tactics.micro_batch)
+    passes = work.batch_size if work.lengths and not packs(device, s) else -(-work.step_rows // tactics.micro_batch)
     forward, backward = s.layers + tactics.recompute, work.active_layers  # layers computed for each token
     scored = tokens * work.trained_share
 
@@ -81,7 +81,20 @@ def _matmul_flops(work: Work, recompute: int) -> float:
     s = work.network.shape
     gradients = 1 if work.network.lora else 2  # matmuls in the backward pass: a frozen weight needs none of its own
     layers = sum(work.matrices) * (s.layers + recompute + gradients * work.active_layers)
-    return 2.0 * work.step_tokens * (layers + work.trained_share * s.vocab_size * s.width * (1 + gradients))
+    decoder = 2.0 * work.step_tokens * (layers + work.trained_share * s.vocab_size * s.width * (1 + gradients))
+    return decoder + _tower_flops(work, gradients)
+
+
+def _tower_flops(work: Work, gradients: int) -> float:
+    """As in the first epoch: later ones reuse a frozen tower's outputs."""
+    if not (work.patches and (sizing := work.network.shape.sizing)):
+        return 0.0
+    width, _, depth = work.tower_sides
+    attended = sizing.unit_patches if sizing.tiled else work.patches[1]
+    vision = work.network.shape.tower.facts["vision"] if work.network.shape.tower else {}
+    whole = len(vision.get("fullatt_block_indexes") or range(depth))  # the other layers attend in small windows
+    forward = 2 * sum(spec.size for spec in work.network.tower.values()) + 4 * whole * width * attended
+    return work.batch_size * work.patches[1] * forward * (2.0 + gradients if work.network.tower_learns else 1.0)
 
 
 def _attention_flops(work: Work, recompute: int) -> float:

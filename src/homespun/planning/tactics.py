@@ -45,11 +45,16 @@ def candidates(work: Work, device: Device, settings: Settings) -> list[Tactics]:
     compiles = [settings.compile == "on"]
     if settings.compile == "auto" and _compiling_pays(work, device, Tactics(precision, rows[-1], chunks[0], layers[0])):
         compiles.append(True)
-    if device.backend == "mlx" and work.network.shape.pattern:  # a graph would hold one batch's layout
+    shape = work.network.shape
+    if shape.foreign or (device.backend == "mlx" and shape.pattern):  # MLX's graph would hold one batch's layout
         compiles = [False]
     block = round_up(settings.attention_block, 128 if device.kind == "cuda" else 1)  # flex_attention's tiles
-    blockwise = [False, True] if holds_scores(work, device) and work.seq_len > block else [False]
-    every = (Tactics(precision, *each, block) for each in itertools.product(rows, chunks, layers, compiles, blockwise))
+    blockwise = [False, True] if holds_scores(work, device) and work.seq_len > block and not shape.foreign else [False]
+    groups = [8192, 0] if work.patches and device.kind != "cpu" else [0]  # one image fills a CPU
+    every = (
+        Tactics(precision, *each, settings.image_cache)
+        for each in itertools.product(rows, chunks, layers, compiles, blockwise, [block], groups)
+    )
     ceiling = rated_ceiling(device, precision)
     return sorted(every, key=lambda tactics: step_seconds(work, device, tactics, ceiling))
 

@@ -10,9 +10,12 @@ import numpy as np
 from homespun.data.batches import GRAIN
 from homespun.data.chats import Chats
 from homespun.data.datasets import Dataset
-from homespun.model.network import Network, Spec
+from homespun.model.network import Network, layer_of
+from homespun.model.specs import Spec
 from homespun.optim.rules import Optimizer
 from homespun.units import round_up
+
+TEXT = 256  # tokens beside an image, where there is no data to go by
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Work:
     processes: int = 1
     shards: int = 1  # processes among which the layers are divided
     local_steps: bool = False
+    patches: tuple[int, ...] = ()  # of the largest image, and of all that an average example has
 
     def on(self, train: Dataset, val: Dataset) -> "Work":
         if not (isinstance(train, Chats) and isinstance(val, Chats)):
@@ -40,6 +44,47 @@ class Work:
             batch_size=min(self.batch_size, len(train)),
             lengths=tuple(lengths.tolist()),
             trained_share=train.trained / train.tokens,
+            patches=self._patches(train, val),
+        )
+
+    def assumed(self) -> "Work":
+        """Without data. A vision model's examples get one image at the limit and some text. The longest fills a row."""
+        if not (sizing := self.network.shape.sizing):
+            return self
+        units = max(min(sizing.most // sizing.side**2, (self.seq_len - TEXT) // sizing.unit_tokens), 1)
+        length = min(units * sizing.unit_tokens + TEXT, self.seq_len)
+        return replace(
+            self, lengths=(length,), trained_share=min(TEXT / 2 / length, 1), patches=(units * sizing.unit_patches,) * 2
+        )
+
+    def _patches(self, train: Chats, val: Chats) -> tuple[int, ...]:
+        if not (sizing := self.network.shape.sizing):
+            return ()
+        every, trained = (
+            [sizing.units(each) * sizing.unit_patches for shown in data for each in shown]
+            for data in (train.shown() + val.shown(), train.shown())
+        )
+        return (max(every), sum(trained) // len(train)) if every else ()
+
+    @property
+    def image_tokens(self) -> int:
+        """Of the largest image."""
+        sizing = self.network.shape.sizing
+        return self.patches[0] // sizing.unit_patches * sizing.unit_tokens if sizing and self.patches else 0
+
+    @cached_property
+    def tower_sides(self) -> tuple[int, int, int]:
+        """The vision tower's width, the width inside its MLP, and its depth."""
+        linears = self.network.shape.tower.linears if self.network.shape.tower else {}
+        block = [
+            linear
+            for module, linear in linears.items()
+            if layer_of(module) == 0 and "merger" not in module and ".0." in module
+        ]
+        return (
+            min(each.inputs for each in block),
+            max(each.inputs for each in block),
+            max(layer_of(module) for module in linears if "merger" not in module) + 1,
         )
 
     def among(self, processes: int, sharded: bool, sync_every: int) -> "Work":
@@ -95,12 +140,9 @@ class Work:
     @cached_property
     def adapted(self) -> dict[str, int]:
         """The inputs of each linear map of a layer that has an adapter."""
-        modules = {module.split(".", 3)[3] for module in self.network.lora.modules} if self.network.lora else set()
-        return {
-            name.partition(".")[2]: inputs
-            for name, (_, inputs, _) in self.network.projections.items()
-            if name in modules
-        }
+        network = self.network
+        modules = (module for module in (network.lora.modules if network.lora else ()) if not network.in_tower(module))
+        return {module.rpartition(".")[2]: network.linears[module].inputs for module in modules}
 
     @property
     def active_layers(self) -> int:
@@ -118,9 +160,9 @@ class Work:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self.trained_bytes + self.state_bytes
+        return self.trained_bytes + self.state_bytes + (0 if self.network.lora else self.frozen_bytes[4])
 
 
 def frozen_bytes(specs: Iterable[Spec], size: int) -> int:
-    sizes = {"embedding": size, "head": size, "matrix": size, "levels": 2}
+    sizes = {"embedding": size, "head": size, "matrix": size, "table": size, "levels": 2}
     return sum(spec.size * sizes.get(spec.role, 4) for spec in specs)

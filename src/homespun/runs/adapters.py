@@ -21,12 +21,12 @@ PEFT_VARIANTS = (
     "alpha_pattern",
     "layer_replication",
     "alora_invocation_tokens",
-    "fan_in_fan_out",
 )
 
 
-def peft_name(name: str) -> str:
-    return PEFT_PREFIX + name
+def peft_name(name: str, network: Network) -> str:
+    module, mark, rest = name.partition(".lora_")
+    return PEFT_PREFIX + network.linears[module].path + mark + rest
 
 
 def mlx_name(name: str) -> str:
@@ -39,9 +39,10 @@ class Adapter:
     path: Path
     lora: Lora
     files: TensorFiles
+    network: Network
 
     @classmethod
-    def open(cls, name: str | Path) -> "Adapter":
+    def open(cls, name: str | Path, network: Network) -> "Adapter":
         folder = hub.fetch(str(name), (CONFIG, PEFT_FILE, MLX_FILE), CONFIG)
         config = read_json(folder / CONFIG)
         path = folder / (PEFT_FILE if "peft_type" in config else MLX_FILE)
@@ -60,14 +61,16 @@ class Adapter:
         except KeyError as error:
             raise InputError(f"{folder / CONFIG} lacks {error.args[0]}.") from None
         files = TensorFiles([path])
-        modules = sorted({name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in files})
-        return cls(path, Lora(rank, float(alpha), dropout or 0.0, tuple(modules)), files)
+        ours = {linear.path: module for module, linear in network.linears.items()}
+        modules = sorted(
+            {ours.get(path, path) for path in (name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in files)}
+        )
+        return cls(path, Lora(rank, float(alpha), dropout or 0.0, tuple(modules)), files, network)
 
     def require_fit(self, network: Network) -> None:
         """Every tensor must find its place: one that matched nothing would silently do nothing."""
         for module in self.lora.modules:
-            spec = network.plain.get(f"{module}.weight")
-            if spec is None or spec.role != "matrix":
+            if module not in network.linears:
                 raise InputError(f"{self.path} holds {module}, which is not a linear layer that this model can adapt.")
         specs = Network(network.shape, self.lora).trained
         flip = -1 if self.path.name == MLX_FILE else 1
@@ -81,4 +84,4 @@ class Adapter:
             yield name, array.T.copy() if self.path.name == MLX_FILE else array
 
     def _stored(self, name: str) -> str:
-        return mlx_name(name) if self.path.name == MLX_FILE else peft_name(name)
+        return mlx_name(name) if self.path.name == MLX_FILE else peft_name(name, self.network)

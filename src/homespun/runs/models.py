@@ -1,7 +1,7 @@
 """Opening a model: a run's checkpoint, a model folder or a hub id. Weights are fetched only when asked for."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,11 +17,13 @@ from homespun.files import fingerprint, read_json
 from homespun.model.adapters import Lora
 from homespun.model.code import trust
 from homespun.model.network import Network
-from homespun.model.packing import PARTS, Packing, pack, read_packing, unpack
-from homespun.model.shape import Shape, read_shape
+from homespun.model.outlines import CODE
+from homespun.model.packing import PARTS, Packing, pack, unpack
+from homespun.model.shape import read_shape
 from homespun.runs.checkpoints import WEIGHTS, Checkpoint
 from homespun.runs.folder import Identity, RunFolder
 from homespun.runs.legacy import LegacyRun
+from homespun.runs.published import open_weights, packed_modules, read_description, stop_ids, weight_files
 from homespun.settings.presets import PRESETS
 from homespun.settings.reading import suggestion
 from homespun.tensors import Array, TensorFiles
@@ -108,25 +110,21 @@ class Model:
         if lora is None or module not in lora.modules:
             return self.frozen(name)
         merged = (lora.scale * self.own[f"{module}.lora_B.weight"]) @ self.own[f"{module}.lora_A.weight"]
+        merged = merged.T if self.network.linears[module].flipped else merged
         return np.add(merged, self.frozen(name), out=merged, dtype=np.float32)
-
-
-def stop_ids(config: Mapping[str, Any]) -> list[int]:
-    named = config.get("eos_token_id")
-    return named if isinstance(named, list) else [] if named is None else [named]
 
 
 def open_model(name: str | Path, checkpoint: str | int = "last", trusted: bool = False) -> Model:
     """With `trusted`, code that comes with the model may run."""
-    model = _find_model(name, checkpoint)
+    model = _find_model(name, checkpoint, trusted)
     if trusted and (pattern := model.network.shape.pattern) and pattern.code:
         trust(pattern.code)
     return model
 
 
-def _find_model(name: str | Path, checkpoint: str | int) -> Model:
+def _find_model(name: str | Path, checkpoint: str | int, trusted: bool) -> Model:
     if folder := RunFolder.find(name):
-        return _from_run(folder, str(checkpoint))
+        return _from_run(folder, str(checkpoint), trusted)
     if legacy := LegacyRun.find(name):
         return _from_legacy(legacy, str(checkpoint))
     if not Path(name).expanduser().is_dir() and not hub.is_hub_id(str(name)):
@@ -134,15 +132,19 @@ def _find_model(name: str | Path, checkpoint: str | int) -> Model:
         raise InputError(f"There is no run, folder, preset or hub id {str(name)!r}.{close}")
     if checkpoint != "last":
         raise InputError(f"{name} is a model, not a run, so it has no checkpoint {checkpoint}.")
-    return _from_folder(str(name), None)
+    return _from_folder(str(name), None, trusted)
 
 
-def open_base(identity: Identity) -> Model:
+def open_base(identity: Identity, trusted: bool = False) -> Model:
     """The model that a fine-tuning run began from, as it was then."""
     assert identity.base
     name, version = identity.base["name"], identity.base["version"]
     try:
-        model = _find_model(name, version or "last") if Path(name).is_absolute() else _from_folder(name, version)
+        model = (
+            _find_model(name, version or "last", trusted)
+            if Path(name).is_absolute()
+            else _from_folder(name, version, trusted)
+        )
         if model.key != identity.base["key"]:
             raise InputError("its weights have changed.")
     except InputError as error:
@@ -152,29 +154,24 @@ def open_base(identity: Identity) -> Model:
 
 def read_network(identity: Identity) -> Network:
     lora = replace(Lora(**identity.lora), modules=tuple(identity.lora["modules"])) if identity.lora else None
-    return Network(
-        read_shape(identity.config), lora, {module: Packing(*each) for module, each in identity.packed.items()}
-    )
+    packed = {module: Packing(*each) for module, each in identity.packed.items()}
+    return Network(read_shape(identity.config), lora, packed, identity.settings.get("train_vision", False))
 
 
-def _from_folder(name: str, revision: str | None) -> Model:
-    folder = hub.fetch(name, hub.DESCRIPTION_FILES, "config.json", revision)
+def _from_folder(name: str, revision: str | None, trusted: bool) -> Model:
+    folder, config = read_description(name, revision, trusted)
     name, revision = (name, folder.name) if hub.is_hub_id(name) else (str(folder.resolve()), None)
-    config = read_json(folder / "config.json")
-    if (folder / "generation_config.json").exists():
-        stops = stop_ids(config) + stop_ids(read_json(folder / "generation_config.json"))
-        config["eos_token_id"] = list(dict.fromkeys(stops))
     shape = read_shape(config, name)
-    network = Network(shape, None, _packed_modules(config, shape, folder))
+    network = Network(shape, None, packed_modules(config, shape, folder))
 
     def read() -> TensorFiles:
-        if revision and not all((folder / file).is_file() for file in _weight_files(folder)):
+        if revision and not all((folder / file).is_file() for file in weight_files(folder)):
             log.info("Downloading the weights of %s", name)
             hub.fetch(name, hub.WEIGHT_FILES, "config.json", revision)
-        return _open_weights(folder, network)
+        return open_weights(folder, network)
 
     tokenizer_config = folder / "tokenizer_config.json"
-    chat = (folder / "chat_template.jinja").exists() or (
+    chat = any(folder.glob("chat_template.j*")) or (
         tokenizer_config.exists() and bool(read_json(tokenizer_config).get("chat_template"))
     )
     return Model(
@@ -191,37 +188,12 @@ def _from_folder(name: str, revision: str | None) -> Model:
     )
 
 
-def _packed_modules(config: dict[str, Any], shape: Shape, folder: Path) -> dict[str, Packing]:
-    """MLX packs each matrix whose rows divide into groups. Older checkpoints leave some out, as their index shows."""
-    matrices = {
-        name.removesuffix(".weight"): spec for name, spec in Network(shape).plain.items() if len(spec.dims) == 2
-    }
-    packed = {module: packing for module in matrices if (packing := read_packing(config, module))}
-    index, single = folder / hub.INDEX, folder / "model.safetensors"
-    if packed and (index.exists() or single.exists()):
-        names = read_json(index).get("weight_map", {}) if index.exists() else TensorFiles([single])
-        packed = {module: packing for module, packing in packed.items() if f"{module}.scales" in names}
-    return {module: packing for module, packing in packed.items() if matrices[module].dims[1] % packing.group == 0}
-
-
-def _weight_files(folder: Path) -> set[str]:
-    """Only those that the index names: a reused folder may hold older ones beside them."""
-    index = folder / hub.INDEX
-    return set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-
-
-def _open_weights(folder: Path, network: Network) -> TensorFiles:
-    names = _weight_files(folder)
-    for name in names:
-        if Path(name).name != name or not (folder / name).is_file():
-            raise InputError(f"{folder} has no {name}. Homespun loads safetensors only, never pickles.")
-    weights = TensorFiles([folder / name for name in sorted(names)])
-    weights.require({name: spec.dims for name, spec in network.tensors.items()}, folder)
-    return weights
-
-
-def _from_run(folder: RunFolder, which: str) -> Model:
+def _from_run(folder: RunFolder, which: str, trusted: bool) -> Model:
     identity = folder.identity()
+    if CODE in identity.config and not trusted:
+        raise InputError(
+            f"{folder.path} needs the code in {identity.config[CODE]}. To run that, pass --trust-remote-code."
+        )
     checkpoint = pick_checkpoint(folder, which)
     network = read_network(identity)
     path, step = folder.path.resolve(), str(checkpoint.progress.step)
@@ -235,7 +207,7 @@ def _from_run(folder: RunFolder, which: str) -> Model:
         lambda: checkpoint.tensors(WEIGHTS),
         folder.vocabulary,
     )
-    base = open_base(identity) if network.lora else None
+    base = open_base(identity, trusted) if network.lora else None
     return replace(model, base=base, chat=identity.chat)
 
 

@@ -33,7 +33,9 @@ def evaluate_data(model: Model, settings: Settings) -> Scores:
         questions = read_questions(files, reading)
         return score_questions(_judge(model, settings), questions)
     chat = holds_chats(files, reading)
-    dataset = open_dataset(files, model.vocabulary, settings, chat, model.stops, model.network.prefix)
+    dataset = open_dataset(
+        files, model.vocabulary, settings, chat, model.stops, model.network.prefix, model.network.shape.sizing
+    )
     log.info("Data: %s.", require_rows(dataset, "data").tally)
     return score_data(Team(_judge(model, settings).engine), dataset, settings.seq_len)
 

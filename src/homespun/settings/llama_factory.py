@@ -1,5 +1,6 @@
 """LLaMA-Factory's configs for supervised fine-tuning, with the dataset_info.json that names their data."""
 
+import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -64,6 +65,7 @@ def translate(file: Translation) -> None:
     file.put("mask_history", train_on="last" if file.get("mask_history") else None)
     _data(file)
     _method(file)
+    _images(file)
     _optimizer(file)
     _pace(file)
     for why, patterns in HARMLESS.items():
@@ -134,6 +136,20 @@ def _method(file: Translation) -> None:
     file.skip("no new adapter is made", "lora_rank", "lora_alpha", "lora_dropout", "lora_target")
     file.put("fp16", precision="float16" if file.get("fp16") else None)
     file.note("Homespun uses bfloat16 wherever the hardware has it", "bf16")
+
+
+def _images(file: Translation) -> None:
+    file.copy({"image_max_pixels": "image_max_pixels"})
+    if not file.get("image_max_pixels") and re.search("vl|smolvlm|idefics", str(file.get("template", ""))):
+        file.put("image_max_pixels", image_max_pixels=768 * 768)
+    if file.get("freeze_vision_tower") is False:
+        file.put("freeze_vision_tower", train_vision=True)
+    file.note(
+        "the tower and its projector are frozen or trained together, by train_vision",
+        "freeze_vision_tower",
+        "freeze_multi_modal_projector",
+    )
+    file.skip("the model's own least size applies, and images lie beside the data", "image_min_pixels", "media_dir")
 
 
 def _optimizer(file: Translation) -> None:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from homespun.errors import InputError
-from homespun.settings.schema import Settings
+from homespun.settings.schema import SHAPE, Settings
 from homespun.units import round_up
 
 
@@ -60,6 +60,13 @@ def pretraining_defaults(settings: Settings) -> dict[str, Any]:
         "weight_decay": {"adam": 0.0, "sgd": 0.0, "lion": 0.5}.get(optimizer, 0.1),
         "beta2": 0.99 if optimizer == "lion" else 0.95,
     }
+
+
+def scratch_defaults(settings: Settings, width: int, context: int) -> dict[str, Any]:
+    """For another architecture, those of the preset that is nearest in width."""
+    name = min(PRESETS, key=lambda name: abs(PRESETS[name].width - width))
+    like = settings.but(model=name, width=width, seq_len=settings.seq_len or min(PRESETS[name].seq_len, context))
+    return {key: value for key, value in pretraining_defaults(like).items() if key not in SHAPE}
 
 
 def tuning_defaults(method: str, chat: bool, longest: int, optimizer: str | None) -> dict[str, Any]:

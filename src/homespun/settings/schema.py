@@ -23,12 +23,14 @@ PLACEMENT = (
     "memory_limit",
     "compile",
     "attention_block",
+    "image_cache",
     "hosts",
     "host_index",
     "shard",
 )
 PACE = ("eval_every", "save_every", "sample_prompts", "peer_timeout", "restarts", "profile", "track", "wandb_project")
 ACTIONS = ("overwrite", "force", "trust_remote_code")
+VISION = ("image_max_pixels", "train_vision", "image_cache")
 SHAMPOO = ("shampoo_block", "shampoo_every", "shampoo_start")
 
 
@@ -77,6 +79,8 @@ class Settings(BaseModel):
         "2m", "A preset to pretrain (2m, 10m, 30m, 124m, 350m, 1b), or a hub id, folder or run to fine-tune."
     )
 
+    from_scratch: bool = setting(False, "Take only the config.json of model, which may be that file, and pretrain it.")
+
     layers: int = tuned("Decoder layers.", gt=0)
     width: int = tuned("Width of the residual stream.", gt=0)
     mlp_width: int = tuned("Width inside the MLP.", gt=0)
@@ -108,6 +112,14 @@ class Settings(BaseModel):
     lora_layers: int | None = setting(None, "Adapt only this many of the last layers.", gt=0)
     adapter: str | None = setting(None, "An adapter of peft or mlx-lm to start from.")
     quant_bits: int = tuned("Bits for each frozen weight in qlora: 4 or 8. Default: the model's own, or 4.")
+
+    image_max_pixels: Count | None = setting(
+        None, "The most pixels of an image, resized and tiled. The default is the model's.", gt=0
+    )
+    train_vision: bool = setting(False, "Train the vision tower too.")
+    image_cache: Annotated[int, BeforeValidator(lambda value: 0 if value in (0, "0") else _bytes(value))] = setting(
+        10**10, "Disk for a frozen tower's outputs, in bytes or as in 10GB; 0 keeps none.", ge=0
+    )
 
     data: Texts = setting([], "Files, folders, globs or hf:owner/name[:subset[:split]]. Without any, the demo text.")
     mix: Numbers = setting([], "A weight for each entry of data: its share of the rows in a step.")

@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import cache
 
 from homespun.backends.ceiling import measured_ceiling
+from homespun.backends.engine import usable_device
 from homespun.cluster.layout import Place
 from homespun.data.remote import is_remote
 from homespun.errors import InputError
 from homespun.machine.devices import Device
 from homespun.machine.limits import thread_count
 from homespun.machine.table import known_device, rated_ceiling
+from homespun.model.shape import Shape
 from homespun.planning.cluster import Member, plan_cluster
 from homespun.planning.plans import Plan, make_plan
 from homespun.planning.tactics import choose_tactics
@@ -25,12 +27,13 @@ log = logging.getLogger(__name__)
 
 
 def plan_job(given: Settings, hardware: str | None, link: str | None) -> Plan:
-    devices = _imagined_devices(given, hardware) if hardware else _real_devices(given)
+    recipe = resolve(given)
+    shape = recipe.shape
+    devices = _imagined_devices(given, hardware, shape) if hardware else _real_devices(given, shape)
     if link and len(devices) == 1:
         raise InputError("link would have no effect: there is one device.")
-    recipe = resolve(given)
     at_hand = given.data and not any(map(is_remote, given.data))  # a plan is no reason to download a dataset
-    work = prepare(recipe, weights=False).work if at_hand else outline(recipe)
+    work = prepare(recipe, weights=False).work if at_hand else outline(recipe).assumed()
 
     @cache
     def member(device: Device, processes: int, sharded: bool) -> tuple[Work, Member]:
@@ -44,6 +47,7 @@ def plan_job(given: Settings, hardware: str | None, link: str | None) -> Plan:
 
     count = len(devices)
     can_shard = count > 1 and given.sync_every == 1 and all(device.backend == "torch" for device in devices)
+    can_shard = can_shard and shape.plain_decoder
     sharded = can_shard and (given.shard or not all(plan_on(device, count).fits for device in devices))
     tightest = max(devices, key=lambda device: plan_on(device, count, sharded).peak_bytes / device.budget)
     plan, part = plan_on(tightest, count, sharded), member(tightest, count, sharded)[0]
@@ -56,9 +60,11 @@ def plan_job(given: Settings, hardware: str | None, link: str | None) -> Plan:
     return plan if plan.fits else replace(plan, alternatives=alternatives(recipe, part, tightest))
 
 
-def _real_devices(settings: Settings) -> list[Device]:
-    place = Place([name.strip() for name in settings.device.split(",")], [])
-    devices = [budgeted_device(settings)] if place.alone else local_devices(settings, place)
+def _real_devices(settings: Settings, shape: Shape) -> list[Device]:
+    place = Place([usable_device(name.strip(), shape) for name in settings.device.split(",")], [])
+    devices = (
+        [budgeted_device(settings.but(device=place.devices[0]))] if place.alone else local_devices(settings, place)
+    )
     if len(settings.hosts) > 1:
         log.info("Taking every host to be like this one. --hardware takes a list of unlike devices.")
     return devices * max(len(settings.hosts), 1)
@@ -74,7 +80,7 @@ def _link_speed(text: str) -> int:
     return speed
 
 
-def _imagined_devices(settings: Settings, hardware: str) -> list[Device]:
+def _imagined_devices(settings: Settings, hardware: str, shape: Shape) -> list[Device]:
     """A comma list from the table, in which `4xh100` stands for four."""
     devices = []
     for entry in hardware.split(","):
@@ -83,6 +89,8 @@ def _imagined_devices(settings: Settings, hardware: str) -> list[Device]:
         if settings.device not in ("auto", device.name, device.name.removesuffix(":0")):
             if (settings.device, device.kind) != ("mps", "metal"):
                 raise InputError(f"hardware {name} has no device {settings.device}.")
+            device = replace(device, name="mps", backend="torch")
+        if shape.tower and device.kind == "metal":
             device = replace(device, name="mps", backend="torch")
         devices += [limited(device, settings)] * int(count or 1)
     return devices

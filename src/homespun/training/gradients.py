@@ -10,6 +10,7 @@ import numpy as np
 
 from homespun.cluster.teams import Team
 from homespun.data.batches import Batch, Example, into_passes, trained_tokens
+from homespun.data.chats import Chats
 from homespun.errors import Stopped
 from homespun.runs.checkpoints import Progress
 from homespun.training.guard import Guard
@@ -72,6 +73,8 @@ class Gradients:
         """Try the largest pass and a validation pass now, so that neither can be what fails hours in."""
         row = np.zeros(self.job.work.seq_len, np.int32)
         [largest] = self._passes([Example(row, row)] * self.engine.tactics.micro_batch)
+        if isinstance(data := self.job.train, Chats) and data.pictures:
+            self.engine.accumulate(self._passes([data.most_illustrated()])[0], 1.0)
         if self.job.chat:  # with text, the first step is as large as any
             self.engine.accumulate(largest, 1.0)
             self.engine.wait()
@@ -96,6 +99,11 @@ class Gradients:
         self.attempt(partial(self._accumulate, mine, scale / team.counted(examples, mine)))
         queued = clock()
         self.upcoming = self._examples(step + 1)  # while a GPU is still busy
+        self.engine.expect(
+            picture
+            for batch in self._passes(self.upcoming if self.job.work.patches else [])
+            for picture in batch.pictures
+        )
         preparing = clock() - queued
         summed = team.gradients(mine, lambda: clock() - started)
         computed = clock() - team.exchange_seconds
@@ -113,6 +121,7 @@ class Gradients:
 
     def _pass_over(self, examples: Sequence[Example], scale: float) -> None:
         batches = self.team.passes(self._passes(examples))
+        self.engine.expect(picture for batch in batches for picture in batch.pictures)
         for place, batch in enumerate(batches, 1):
             self.check()
             self.team.accumulate(batch, scale, last=place == len(batches))

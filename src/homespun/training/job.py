@@ -15,6 +15,7 @@ from homespun.data.cache import cached
 from homespun.data.chats import Chats
 from homespun.data.datasets import Dataset, as_mixture, holds_chats, open_dataset, require_rows, split_off_validation
 from homespun.data.demo import demo_corpus
+from homespun.data.illustrated import image_files
 from homespun.data.remote import is_remote, local_files
 from homespun.data.rows import Reading
 from homespun.data.sources import content_key
@@ -22,17 +23,19 @@ from homespun.data.vocabulary import Vocabulary, read_specials
 from homespun.errors import InputError
 from homespun.files import fingerprint
 from homespun.model.network import Network
-from homespun.model.shape import preset_config, read_shape
+from homespun.model.shape import Shape, preset_config, read_shape
 from homespun.optim.rules import Optimizer
 from homespun.planning.work import Work
 from homespun.runs.adapters import Adapter
 from homespun.runs.folder import Identity, RunFolder
-from homespun.runs.models import Model, open_model, stop_ids
+from homespun.runs.models import Model, open_model
+from homespun.runs.published import stop_ids
 from homespun.settings.presets import DEMO, PRESETS, pretraining_defaults
-from homespun.settings.schema import ADAPTER, LENGTHS, Settings
+from homespun.settings.schema import ADAPTER, LENGTHS, VISION, Settings
 from homespun.tensors import Array
 from homespun.training.averaging import exchanged
 from homespun.training.checks import check_pattern, check_settings, refuse_unused
+from homespun.training.scratch import fitted, read_blueprint
 from homespun.training.tuning import chat_vocabulary, method_defaults, tuned_config, tuned_network
 
 log = logging.getLogger(__name__)
@@ -46,8 +49,20 @@ class Recipe:
 
     given: Settings
     settings: Settings
-    base: Model | None  # None for a preset
+    base: Model | None  # None when pretraining
     chat: bool
+    blueprint: dict[str, Any] | None = None  # the config.json to pretrain, if not a preset
+
+    def fresh_config(self, vocab_size: int, end: int) -> dict[str, Any]:
+        return (
+            fitted(self.blueprint, self.settings, vocab_size, end)
+            if self.blueprint
+            else preset_config(self.settings, vocab_size, end)
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return outline(self).network.shape
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,8 @@ class Job:
         """Every tensor to start from, one at a time. `saved` is a checkpoint's, if there is one."""
         network, adapter = self.work.network, self.settings.adapter
         given = set(saved)
-        rename = exchanged if self.settings.average else str
-        held = ((rename(name), saved[name]) for name in saved if not name.endswith(":outer"))
-        sources = [held, Adapter.open(adapter).tensors(network) if adapter and not saved else ()]
+        held = ((exchanged(name, self.work), saved[name]) for name in saved if not name.endswith(":outer"))
+        sources = [held, Adapter.open(adapter, network).tensors(network) if adapter and not saved else ()]
         for source in [*sources, self.base.converted(network) if self.base and (network.lora or not saved) else ()]:
             for name, array in source:
                 given.add(name)
@@ -105,8 +119,11 @@ def run_name(given: Settings) -> str:
 def resolve(given: Settings, demo: bool = False, base: Model | None = None) -> Recipe:
     """Fill in the defaults. A resumed run brings the `base` that it began from."""
     preset = given.model.lower() in PRESETS
-    if not preset:
+    blueprint, defaults = read_blueprint(given) if given.from_scratch and not preset else (None, {})
+    if not (preset or blueprint):
         base = base or open_model(given.model, trusted=given.trust_remote_code)
+    if not (base and base.network.shape.tower):
+        refuse_unused(given, VISION, f"{given.model} reads no images")
     if base and demo:
         raise InputError(f"Fine-tuning {given.model} needs --data.")
     inputs = _inputs(given)
@@ -122,11 +139,11 @@ def resolve(given: Settings, demo: bool = False, base: Model | None = None) -> R
         defaults = method_defaults(given, base, chat)
     elif given.method not in (None, "full"):
         raise InputError(
-            f"method {given.method} adapts a trained model, and {given.model} is a preset. Name a model or a run."
+            f"method {given.method} adapts a trained model, and {given.model} is untrained. Name a model or a run."
         )
     else:
-        refuse_unused(given, (*ADAPTER, "quant_bits"), f"{given.model} is a preset, which is trained in full")
-        defaults = pretraining_defaults(given.but(**chosen))
+        refuse_unused(given, (*ADAPTER, "quant_bits"), f"{given.model} is pretrained in full")
+        defaults = defaults or pretraining_defaults(given.but(**chosen))
     # Absolute, so that config.yaml repeats the run from any folder.
     places: dict[str, Any] = {
         key: [each if is_remote(each) else _absolute(each) for each in inputs[key]] for key in inputs
@@ -136,9 +153,11 @@ def resolve(given: Settings, demo: bool = False, base: Model | None = None) -> R
         if (value := getattr(given, key)) not in (None, "bytes", "plain") and not hub.is_hub_id(value):
             places[key] = _absolute(value)
     names = {"name": run_name(given), "model": base.name if base else given.model.lower()}
+    if blueprint:
+        names["model"] = given.model if hub.is_hub_id(given.model) else _absolute(given.model)
     settings = Settings.model_validate(defaults | length | chosen | places | names)
     check_settings(given, settings)
-    return Recipe(given, settings, base, chat)
+    return Recipe(given, settings, base, chat, blueprint)
 
 
 def _inputs(given: Settings) -> dict[str, list[str]]:
@@ -165,9 +184,13 @@ def _hub_tokens(settings: Settings) -> int | None:
     )
 
 
-def contents(settings: Settings) -> dict[str, str]:
+def contents(recipe: Recipe) -> dict[str, str]:
     """A digest of each input, by the setting that names it."""
-    digests = {key: content_key(files) for key, files in data_files(settings).items()}
+    settings, digests = recipe.settings, {"model": fingerprint(recipe.blueprint)} if recipe.blueprint else {}
+    for key, files in data_files(settings).items():
+        images = image_files(files, Reading.of(settings)) if recipe.base and recipe.base.network.shape.tower else []
+        sizes = [path.is_file() and path.stat().st_size for path in images]  # reading them all would take too long
+        digests[key] = fingerprint(content_key(files), sizes) if sizes else content_key(files)
     template = settings.chat_template
     if settings.attention_code:
         digests["attention_code"] = content_key([Path(settings.attention_code)])
@@ -184,7 +207,7 @@ def outline(recipe: Recipe) -> Work:
         network = tuned_network(settings, recipe.base)
     else:
         size = _named_vocabulary(settings).size if settings.tokenizer else settings.vocab_size
-        network = Network(read_shape(preset_config(settings, size, 0)))
+        network = Network(read_shape(recipe.fresh_config(size, 0)))
     check_pattern(network.shape.attention, recipe.chat, settings.seq_len)
     work = Work(
         network, Optimizer.of(settings), settings.seq_len, settings.batch_size, settings.steps, settings.minutes
@@ -201,10 +224,10 @@ def prepare(recipe: Recipe, resumed: RunFolder | None = None, weights: bool = Tr
     if base:
         config = tuned_config(settings, base) | {"eos_token_id": sorted({vocabulary.end, *stop_ids(base.config)})}
     else:
-        config = preset_config(settings, vocabulary.size, vocabulary.end)
+        config = recipe.fresh_config(vocabulary.size, vocabulary.end)
         work = replace(work, network=Network(read_shape(config)))
         settings = settings.but(vocab_size=vocabulary.size) if settings.tokenizer else settings
-    how = (vocabulary, settings, recipe.chat, stop_ids(config), work.network.prefix)
+    how = (vocabulary, settings, recipe.chat, stop_ids(config), work.network.prefix, work.network.shape.sizing)
     train, val = open_dataset(files["data"], *how), open_dataset(files["val_data"], *how) if files["val_data"] else None
     if settings.mix:
         totals = [

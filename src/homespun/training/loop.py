@@ -13,7 +13,7 @@ from homespun.errors import HomespunError, Stopped
 from homespun.optim.rules import Rates
 from homespun.runs.checkpoints import OPTIMIZER, OUTER, WEIGHTS
 from homespun.runs.metrics import Record
-from homespun.runs.models import stop_ids
+from homespun.runs.published import stop_ids
 from homespun.runs.recorder import Recorder
 from homespun.sampling import Sampler, Speaker
 from homespun.scoring.perplexity import score_data
@@ -92,7 +92,7 @@ class Loop:
     def _validate(self) -> Record:
         progress, job, started = self.progress, self.job, self.monitor.clock()
         self.team.settle()
-        with averaged(self.engine) if job.settings.average and progress.updates else nullcontext():
+        with averaged(self.engine, job.work) if job.settings.average and progress.updates else nullcontext():
             scores = self.gradients.attempt(
                 partial(score_data, self.team, job.val, job.work.seq_len, self.gradients.check)
             )
@@ -126,14 +126,12 @@ class Loop:
         progress, work, started = self.progress, self.job.work, self.monitor.clock()
         self.team.settle()
         progress.seconds, progress.placement["tactics"] = self.pace.elapsed(), asdict(self.engine.tactics)
-        files = {WEIGHTS: list(work.network.trained), OPTIMIZER: state_names(work.network, work.optimizer)}
+        files = {WEIGHTS: work.network.saved, OPTIMIZER: state_names(work.network, work.optimizer)}
         if outer := self.team.extra_state():
             files[OUTER] = list(outer)
 
         def fetch(name: str) -> Array:
-            return (
-                outer[name] if name in outer else self.engine.dump(exchanged(name) if work.optimizer.average else name)
-            )
+            return outer[name] if name in outer else self.engine.dump(exchanged(name, work))
 
         self.recorder.save(progress, files, fetch, together=self.team.lockstep)
         self.pace.saved(seconds := self.monitor.clock() - started)

@@ -24,7 +24,7 @@ class Run(ExitStack):
         super().__init__()
         self.given = given
         self.recipe = resolve(given, demo=not given.data)
-        self.digests = contents(self.recipe.settings)
+        self.digests = contents(self.recipe)
         self.folder = RunFolder(RUNS / self.recipe.settings.name)
         self.resuming = False
         if self.recipe.base and self.recipe.base.path.resolve() == self.folder.path.resolve():
@@ -49,7 +49,7 @@ class Run(ExitStack):
         """Go on with the run in the folder, if the command agrees with it."""
         identity = self.folder.identity()
         base = (
-            open_base(identity)
+            open_base(identity, self.given.trust_remote_code)
             if identity.lora and identity.settings["model"] == self.recipe.settings.model
             else self.recipe.base
         )

@@ -89,6 +89,7 @@ def alternatives(recipe: Recipe, work: Work, device: Device) -> list[str]:
         except InputError:
             return False
         guess = replace(guess, processes=work.processes, shards=work.shards, local_steps=work.local_steps)
+        guess = guess.assumed() if "image_max_pixels" in change else replace(guess, patches=work.patches)
         guess = replace(guess, seq_len=min(guess.seq_len, work.seq_len)) if recipe.chat else guess
         return peak_bytes(guess, device, choose_tactics(guess, device, other.settings)) <= device.budget
 
@@ -122,6 +123,9 @@ def _ladders(recipe: Recipe, work: Work) -> Iterator[list[dict[str, Any]]]:
         quantised = [{"method": "qlora", "quant_bits": bits} for bits in (8, 4)]
         ladders += [[{"method": "lora"}], [*quantised, *(quantised[-1] | length for length in shorter)]]
     ladders += [shorter]
-    if not recipe.base and not given.model_fields_set & set(SHAPE):
+    if sizing := work.network.shape.sizing:
+        smaller = (min(sizing.most, work.seq_len * sizing.side**2) >> halvings for halvings in range(1, 8))
+        ladders += [[{"image_max_pixels": pixels} for pixels in smaller if pixels >= sizing.least]]
+    if not (recipe.base or recipe.blueprint) and not given.model_fields_set & set(SHAPE):
         ladders += [[{"model": name} for name in list(PRESETS)[: list(PRESETS).index(recipe.settings.model)][::-1]]]
     return ([free | change for change in ladder] for ladder in ladders)

@@ -12,7 +12,7 @@ from homespun.data.chats import Chats
 from homespun.data.datasets import open_dataset
 from homespun.data.remote import is_remote
 from homespun.data.vocabulary import Vocabulary
-from homespun.runs.models import stop_ids
+from homespun.runs.published import stop_ids
 from homespun.training.job import Recipe, data_files, job_vocabulary
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ class Preview:
     reasons: dict[str, int]
     problems: list[dict[str, Any]]  # file, line and reason of the first 100 rows for each reason
     examples: list[Shown]
+    images: int
+    image_tokens: int  # a part of `tokens`
 
 
 def preview_job(recipe: Recipe, count: int) -> Preview:
@@ -47,13 +49,16 @@ def preview_job(recipe: Recipe, count: int) -> Preview:
         log.info("Previewing the first million tokens or so of each hub dataset. --hub-tokens changes that.")
     vocabulary = job_vocabulary(recipe)
     stops = sorted({vocabulary.end, *stop_ids(recipe.base.config if recipe.base else {})})
-    data = open_dataset(data_files(settings)["data"], vocabulary, settings, recipe.chat, stops)
+    data = open_dataset(
+        data_files(settings)["data"], vocabulary, settings, recipe.chat, stops, sizing=(sizing := recipe.shape.sizing)
+    )
     lengths = data.index["length"] if isinstance(data, Chats) else data.document_lengths()
     examples = (
         data.examples(range(min(count, len(data)))) if isinstance(data, Chats) else data.documents(lengths[:count])
     )
     shares = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100} if len(lengths) else {}
     tally = data.tally
+    pictures = [picture for each in data.shown() for picture in each] if isinstance(data, Chats) else []
     return Preview(
         read=tally.read,
         kept=tally.read - tally.dropped,
@@ -65,6 +70,8 @@ def preview_job(recipe: Recipe, count: int) -> Preview:
         reasons=tally.reasons,
         problems=tally.places,
         examples=[_shown(example, vocabulary, isinstance(data, Chats)) for example in examples],
+        images=len(pictures),
+        image_tokens=sum(map(sizing.units, pictures)) * sizing.unit_tokens if sizing else 0,
     )
 
 

@@ -104,7 +104,7 @@ class Process:
         """With the same placement as before, the same choices: other ones would round differently."""
         job, placement = self.job, self.progress.placement
         asked = {key: getattr(job.settings, key) for key in PLACEMENT} | {"on": self.device.name}
-        if {"attention_block": Tactics.attention_block} | placement.get("asked", {}) == asked:
+        if {key: Settings.model_fields[key].default for key in PLACEMENT} | placement.get("asked", {}) == asked:
             tactics = Tactics(**placement["tactics"])
             if job.settings.force or peak_bytes(job.work, self.device, tactics) <= self.device.budget:
                 return tactics
@@ -143,7 +143,7 @@ class Process:
         if settings.attention_block != Tactics.attention_block and not by_blocks:
             log.info("attention_block is not used: a fused kernel computes this attention.")
         if settings.compile == "on" and not plan.compile:
-            log.info("MLX does not compile a pass with an attention pattern.")
+            log.info("compile is not used: other libraries' models, and attention patterns on MLX, run uncompiled.")
         log.info(
             f"Device: {plan.device} ({plan.hardware}), {how}. "
             f"About {size(plan.peak_bytes)} of {size(plan.budget_bytes)}."
@@ -169,4 +169,17 @@ def announce(job: Job) -> None:
     trained = f", {settings.method} with {number(work.trained)} trained" if work.network.lora else ""
     batch = f"{settings.batch_size} chats" if job.chat else f"{settings.batch_size} x {settings.seq_len} tokens"
     log.info(f"Model: {number(work.network.parameters)} parameters{trained}.")
+    shape, kind = work.network.shape, job.config["model_type"]
+    if shape.foreign:
+        log.info(
+            "Path: the %s definition from transformers on PyTorch, or from mlx-lm on MLX; length buckets; no dropout.",
+            kind,
+        )
+    else:
+        tower = (
+            f", and transformers' vision tower, {'trained' if work.network.tower_learns else 'frozen'}"
+            if shape.tower
+            else ""
+        )
+        log.info("Path: Homespun's own %s decoder%s.", kind, tower)
     log.info(f"Run: {length} of {batch}, {settings.optimizer} at {settings.lr:g}.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from homespun.backends.engine import usable_device
 from homespun.charts import draw_runs
 from homespun.cluster.layout import Place, find_place
 from homespun.cluster.teams import Team
@@ -64,10 +65,10 @@ def run_training(given: Settings) -> Iterator[Tick]:
 
 
 def _train_alone(given: Settings, place: Place) -> Iterator[Tick]:
-    device = budgeted_device(given.but(device=place.devices[0]))
     if given.shard or given.sync_every > 1:
         log.warning("shard and sync_every concern several devices. On one, every step is an ordinary step.")
     with Run(given) as run:
+        device = budgeted_device(given.but(device=usable_device(place.devices[0], run.recipe.shape)))
         run.claim()
         checkpoint = run.folder.checkpoints.last(*FILES) if run.resuming else None
         if checkpoint and checkpoint.progress.complete:

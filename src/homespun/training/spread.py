@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from homespun.backends.engine import usable_device
 from homespun.cluster.layout import Place, choose_engine
 from homespun.cluster.meeting import Card
 from homespun.cluster.supervisor import Supervisor
@@ -33,12 +34,19 @@ def train_spread(given: Settings, place: Place) -> Iterator[Tick]:
         Run(given) as run,
         _marker(supervisor),
     ):
+        for device in devices:
+            usable_device(device.name, run.recipe.shape)
         cards = supervisor.agree("met", _shared_settings(run))
         engine, processes = choose_engine(cards), sum(len(card["devices"]) for card in cards)
         _refuse_conflicts(given, engine, given.shard)
         writes = _first_to_see_this_folder(cards) == place.index
         if writes:
-            _open(run, devices, processes, can_shard=engine != "ring" and given.sync_every == 1)
+            _open(
+                run,
+                devices,
+                processes,
+                can_shard=engine != "ring" and given.sync_every == 1 and run.recipe.shape.plain_decoder,
+            )
         supervisor.agree("opened", {})
 
         run.attach()

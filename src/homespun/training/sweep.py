@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from homespun.backends.engine import usable_device
 from homespun.charts import draw_sweep
 from homespun.cluster.teams import Team
 from homespun.errors import HomespunError
@@ -34,7 +35,10 @@ class Sweep:
 
 def find_rate(given: Settings, path: Path) -> Sweep:
     recipe = resolve(given, demo=not given.data)
-    job, device = prepare(recipe), budgeted_device(given.but(device=given.device.partition(",")[0]))
+    job, device = (
+        prepare(recipe),
+        budgeted_device(given.but(device=usable_device(given.device.partition(",")[0], recipe.shape))),
+    )
     require_room(recipe, job.work, device, Process(job, device, RunFolder(path.parent), None).plan, None)
     return sweep_rates(job, device, path)
 

@@ -1,6 +1,7 @@
 """What fine-tuning adds to a job: the method's defaults, the adapters, and a chat template that can be learned."""
 
 import logging
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ import numpy as np
 from homespun.data.template import ChatTemplate, plain_template
 from homespun.data.vocabulary import END_TOKENS, Vocabulary
 from homespun.errors import InputError
-from homespun.model.adapters import TARGETS, Lora
-from homespun.model.network import Network
+from homespun.model.adapters import Lora
+from homespun.model.network import Network, layer_of
 from homespun.model.packing import Packing
-from homespun.model.shape import read_shape, with_pattern
+from homespun.model.shape import IMAGES, read_shape, with_pattern
 from homespun.optim.rules import FOR_MATRICES
 from homespun.runs.adapters import Adapter
 from homespun.runs.models import Model
@@ -43,6 +44,10 @@ def method_defaults(given: Settings, base: Model, chat: bool) -> dict[str, Any]:
     if given.quant_bits not in (None, 4, 8, stored):
         raise InputError(f"quant_bits cannot be {given.quant_bits}: it should be 4 or 8.")
     if given.seq_len and given.seq_len > base.network.shape.context:
+        if base.network.shape.foreign:  # its positions may be a table
+            raise InputError(
+                f"seq_len is {given.seq_len}, and {given.model} has {base.network.shape.context} positions."
+            )
         log.warning(
             "seq_len %d is beyond the %d positions that the model was trained on.",
             given.seq_len,
@@ -53,66 +58,91 @@ def method_defaults(given: Settings, base: Model, chat: bool) -> dict[str, Any]:
     )
     if given.adapter:
         refuse_unused(given, ("lora_targets", "lora_layers"), "the adapter has its own")
-        lora = Adapter.open(given.adapter).lora
+        lora = Adapter.open(given.adapter, base.network).lora
         found = {"lora_rank": lora.rank, "lora_alpha": lora.alpha}
         for key in (key for key, value in found.items() if getattr(given, key) not in (None, value)):
             raise InputError(f"{key} is {getattr(given, key)}, but the adapter {given.adapter} has {found[key]}.")
         return defaults | found | {"lora_dropout": lora.dropout}
     if method != "full":
         rank = given.lora_rank or 8
-        defaults |= {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_dropout": 0.0, "lora_targets": list(TARGETS)}
+        defaults |= {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_dropout": 0.0, "lora_targets": ["all"]}
     return defaults
 
 
 def tuned_config(settings: Settings, base: Model) -> dict[str, Any]:
-    return with_pattern(base.config, settings, base.vocabulary.end if settings.attention_mask else 0)
+    config, sizing = (
+        with_pattern(base.config, settings, base.vocabulary.end if settings.attention_mask else 0),
+        base.network.shape.sizing,
+    )
+    if sizing and settings.image_max_pixels:
+        return config | {IMAGES: sizing.limited(config[IMAGES], settings.image_max_pixels)}
+    return config
 
 
 def tuned_network(settings: Settings, base: Model) -> Network:
-    whole = Network(read_shape(tuned_config(settings, base)))
+    whole = Network(read_shape(tuned_config(settings, base)), train_tower=settings.train_vision)
     if whole.plain != base.network.plain:
         raise InputError(
             f"attention_score cannot add, drop or resize the relative bias of {settings.model}: it is weights."
         )
     if settings.method == "full":
         return whole
-    # A quantised checkpoint stays as it is stored, unless other bits are asked for.
-    packed = {} if base.base else dict(base.network.packed)
-    layers = {name.removesuffix(".weight"): spec for name, spec in whole.plain.items() if spec.role == "matrix"}
-    stored = next((packed[module].bits for module in layers if module in packed), None)
-    if settings.method == "qlora" and settings.quant_bits != stored:
-        groups = {
-            module: next((size for size in (64, 32) if spec.dims[1] % size == 0), 0) for module, spec in layers.items()
-        }
-        if not any(groups.values()):
-            raise InputError(
-                f"qlora needs matrices whose rows divide into groups of 32, and {settings.model} has none."
-            )
-        packed |= {module: Packing(settings.quant_bits, group) for module, group in groups.items() if group}
-    if settings.adapter:
-        adapter = Adapter.open(settings.adapter)
-        adapter.require_fit(whole)
-        return Network(whole.shape, replace(adapter.lora, dropout=settings.lora_dropout), packed)
-    targets = _targets(settings.lora_targets)
-    first = whole.shape.layers - (settings.lora_layers or whole.shape.layers)
+    if not settings.adapter:
+        lora = Lora(settings.lora_rank, settings.lora_alpha, settings.lora_dropout, _adapted(settings, whole))
+    else:
+        (adapter := Adapter.open(settings.adapter, whole)).require_fit(whole)
+        lora = replace(adapter.lora, dropout=settings.lora_dropout)
+    return replace(whole, lora=lora, packed=_packed(settings, base))
+
+
+def _packed(settings: Settings, base: Model) -> dict[str, Packing]:
+    """A quantised checkpoint stays as it is stored, unless other bits are asked for. A tower is never packed."""
+    network = base.network
+    packed = {} if base.base else dict(network.packed)
+    columns = {
+        module: each.inputs
+        for module, each in network.linears.items()
+        if not (each.flipped or network.in_tower(module))
+    }
+    if settings.method != "qlora" or settings.quant_bits == next(
+        (packed[module].bits for module in columns if module in packed), None
+    ):
+        return packed
+    fresh = {
+        module: Packing(settings.quant_bits, 32 if size % 64 else 64)
+        for module, size in columns.items()
+        if size % 32 == 0
+    }
+    if not fresh:
+        raise InputError(
+            f"qlora needs linear layers whose rows divide into groups of 32, and {settings.model} has none."
+        )
+    return packed | fresh
+
+
+def _adapted(settings: Settings, network: Network) -> tuple[str, ...]:
+    first = network.shape.layers - (settings.lora_layers or network.shape.layers)
     if first < 0:
-        raise InputError(f"lora_layers is {settings.lora_layers}, but the model has {whole.shape.layers} layers.")
-    modules = tuple(
-        module for module in layers if int(module.split(".")[2]) >= first and module.rpartition(".")[2] in targets
-    )
-    return Network(whole.shape, Lora(settings.lora_rank, settings.lora_alpha, settings.lora_dropout, modules), packed)
-
-
-def _targets(words: list[str]) -> set[str]:
-    groups = {"all": TARGETS, "all-linear": TARGETS, "attention": TARGETS[:4], "mlp": TARGETS[4:]}
-    groups |= {name: (target,) for target in TARGETS for name in (target, target.removesuffix("_proj"))}
-    for word in words or [""]:
-        if word not in groups:
+        raise InputError(f"lora_layers is {settings.lora_layers}, but the model has {network.shape.layers} layers.")
+    modules = [
+        each
+        for each in network.linears
+        if (settings.train_vision if network.in_tower(each) else layer_of(each) >= first)
+    ]
+    attention = [module for module in modules if re.search("attn|attention|mixer", module)]
+    groups = {"all": modules, "all-linear": modules, "attention": attention}
+    groups["mlp"] = [module for module in modules if module not in attention]
+    for module in modules:
+        for name in {last := module.rpartition(".")[2], last.removesuffix("_proj")}:
+            groups.setdefault(name, []).append(module)
+    for word in settings.lora_targets or [""]:
+        if not groups.get(word):
+            names = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in modules))
             raise InputError(
-                f"lora_targets has no {word!r}.{suggestion(word, groups)} "
-                f"Use all, attention, mlp or {', '.join(TARGETS)}."
+                f"lora_targets has no {word!r}.{suggestion(word, groups)} Use all, attention, mlp or {names}."
             )
-    return {target for word in words for target in groups[word]}
+    chosen = {module for word in settings.lora_targets for module in groups[word]}
+    return tuple(module for module in modules if module in chosen)
 
 
 def chat_vocabulary(settings: Settings, vocabulary: Vocabulary, frozen_base: Model | None) -> Vocabulary:

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,12 +17,13 @@ from homespun.backends.mlx import loss
 from homespun.backends.mlx.decoder import Decoder, KeyValueCache
 from homespun.backends.mlx.packed import Module, linear, unpack
 from homespun.backends.mlx.profiling import profiled
-from homespun.data.batches import Batch
+from homespun.data.batches import Batch, Picture
 from homespun.machine import process
 from homespun.machine.devices import Device
 from homespun.model.layout import History, Layout, lay_out
-from homespun.model.network import EMBEDDING, Network, Spec
+from homespun.model.network import EMBEDDING, Network
 from homespun.model.packing import PARTS
+from homespun.model.specs import Spec
 from homespun.optim.rules import Optimizer, Rates
 from homespun.optim.storage import Ops
 from homespun.tensors import BFLOAT16, Array
@@ -103,6 +104,9 @@ class MlxEngine:
     def finish_sending(self) -> None:
         raise NotImplementedError("MLX processes sum over the ring, through dump and load.")
 
+    def expect(self, pictures: Iterable[Picture]) -> None:
+        """No model on MLX reads images."""
+
     def wait(self) -> None:
         mx.eval(self.loss, self.grads, self.weights)
 
@@ -140,7 +144,7 @@ class MlxEngine:
         losses, hits = to_numpy(scores)[:, :count]
         return losses, hits.astype(bool)
 
-    def logits(self, tokens: list[int], start: int) -> Array:
+    def logits(self, tokens: list[int], start: int, pictures: Sequence[Picture] = ()) -> Array:
         embedded = self._embed(self.weights, mx.array([tokens]))
         layout = self.history.extend(tokens, start) if self.network.shape.pattern else None
         hidden = self.decoder.hidden(self.weights, embedded, layout, caches=self.caches, start=start)[0, -1:]

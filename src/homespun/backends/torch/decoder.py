@@ -70,6 +70,10 @@ def project(x: Tensor, module: Module, shared: Shared) -> Tensor:
         y = linear(x, module["weight"].to(x.dtype))
     if "bias" in module:
         y = y + module["bias"].to(x.dtype)
+    return adapt(y, x, module, shared)
+
+
+def adapt(y: Tensor, x: Tensor, module: Module, shared: Shared) -> Tensor:
     if "lora_A" in module:
         scale = shared.lora_scale
         if shared.noise is not None:

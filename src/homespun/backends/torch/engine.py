@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from homespun.backends.engine import Tactics, frozen_type
+from homespun.backends.engine import Tactics, frozen_type, packs
 from homespun.backends.torch import decoder, kernels, loss
 from homespun.backends.torch.attention import KeyValueCache, attend, attend_last
 from homespun.backends.torch.compiling import can_compile
@@ -22,14 +23,17 @@ from homespun.backends.torch.profiling import profiled
 from homespun.backends.torch.recompute import backward, recomputed
 from homespun.backends.torch.sending import Sender
 from homespun.backends.torch.update import Updater
-from homespun.data.batches import Batch
+from homespun.data.batches import Batch, Example, Picture
 from homespun.machine import process
 from homespun.machine.devices import Device
 from homespun.model.layout import History, lay_out
 from homespun.model.network import EMBEDDING, Network, by_module
-from homespun.model.rope import rope_frequencies
+from homespun.model.rope import rope_frequencies, rope_positions
 from homespun.optim.rules import Optimizer, Rates
 from homespun.tensors import BFLOAT16, Array
+
+if TYPE_CHECKING:
+    from homespun.backends.torch.tower import Tower
 
 
 class TorchEngine:
@@ -42,7 +46,7 @@ class TorchEngine:
         if device.kind == "cpu":
             torch.set_num_threads(device.threads)
             process.reuse_heap()
-        self.packs = device.packs
+        self.packs = packs(device, self.shape)
         self.weights: dict[str, Tensor] = {}
         self.updater = self.updater_type(optimizer, network.trained, self.device, self.dtype) if optimizer else None
         self.loss = torch.zeros((), device=self.device)
@@ -50,7 +54,7 @@ class TorchEngine:
         self.frequencies = self._put(frequencies)
         self.caches = [KeyValueCache() for _ in range(self.shape.layers)]
         self.history = History(self.shape.attention, self.shape.heads, tactics.attention_block)
-        self.sending = False
+        self.sending, self.shift = False, 0
         if tactics.compile and not can_compile(self.device):
             self.tactics = replace(tactics, compile=False)
 
@@ -58,7 +62,18 @@ class TorchEngine:
         for key, array in tensors:
             self._take(key, from_numpy(array))
             del array  # before the next one is read
-        self.outer, self.layers = by_module(self.weights, self.shape.layers)
+        if not self.shape.foreign:
+            self.outer, self.layers = by_module(self.weights, self.shape.layers)
+
+    @cached_property
+    def tower(self) -> "Tower":
+        from homespun.backends.torch.tower import Tower
+
+        return Tower(self.network, self.weights, self.dtype)
+
+    def expect(self, pictures: Iterable[Picture]) -> None:
+        if self.shape.tower:
+            self.tower.expect(pictures)
 
     def _take(self, key: str, tensor: Tensor) -> None:
         if ":" in key or key in self.weights:
@@ -87,15 +102,22 @@ class TorchEngine:
         picks, targets, count = batch.scored()
         scales = self._put(np.where(np.arange(len(picks)) < count, scale, 0).astype(np.float32))
         # Looked up outside autograd, which would build a gradient the size of the whole table for every pass.
-        embedded = self._matrix(EMBEDDING, torch.float32, inputs)
+        embedded, learns = self._embedded(inputs, batch), self.network.tower_learns and bool(batch.pictures)
         # A first layer whose input needs no gradient would be compiled apart from the others.
-        embedded.requires_grad_(table.requires_grad or (self.tactics.compile and not self.network.first_trained))
+        embedded.requires_grad_(
+            table.requires_grad or learns or (self.tactics.compile and not self.network.first_trained)
+        )
         hidden = self._hidden(embedded, batch, picks)
         with torch.no_grad():
             softmax = loss.softmax_for(hidden, self.tactics.compile)
             arguments = (head.grad, self._put(targets), scales, self.tactics.loss_chunk, softmax)
             total, grad = loss.chunked_loss(hidden, self._matrix(self.network.head, self.dtype), *arguments)
         backward(hidden, grad)
+        if batch.pictures and embedded.grad is not None:
+            slots = self._image_slots(batch)
+            if learns:
+                self.tower.learn(batch.pictures, embedded.grad[slots], self.tactics)
+            embedded.grad[slots] = 0  # the placeholder's own row was never used
         if table.grad is not None and embedded.grad is not None:
             table.grad.index_add_(0, inputs, embedded.grad)
         self.loss += total
@@ -129,20 +151,23 @@ class TorchEngine:
     @torch.no_grad()
     def score(self, batch: Batch) -> tuple[Array, Array]:
         picks, targets, count = batch.scored()
-        hidden = self._hidden(self._matrix(EMBEDDING, torch.float32, self._put(batch.inputs)), batch, picks)
+        hidden = self._hidden(self._embedded(self._put(batch.inputs), batch), batch, picks)
         head = self._matrix(self.network.head, self.dtype)
         scores = loss.chunked_scores(hidden, head, self._put(targets), self.tactics.loss_chunk)
         losses, hits = to_numpy(scores)[:, :count]
         return losses, hits.astype(bool)
 
-    @torch.inference_mode()
-    def logits(self, tokens: list[int], start: int) -> Array:
-        x = self._matrix(EMBEDDING, torch.float32, self._put(np.array(tokens)))
+    @torch.no_grad()
+    def logits(self, tokens: list[int], start: int, pictures: Sequence[Picture] = ()) -> Array:
+        batch = Batch.of([Example(np.array(tokens), np.array(tokens), pictures=tuple(pictures))])
+        x, positions = self._embedded(self._put(batch.inputs), batch), rope_positions(self.shape, batch)
+        self.shift = self.shift if start else 0  # an image takes fewer positions than tokens
+        positions, self.shift = positions + start + self.shift, self.shift + int(positions.max()) + 1 - len(tokens)
         attention: decoder.Attention = partial(attend_last, window=self.shape.window)
         if self.shape.pattern:
             attention = Patterned(self.history.extend(tokens, start), self.device)
         attentions = [partial(cache.attend, start=start, attention=attention) for cache in self.caches]
-        x = self._layers(x, np.arange(start, start + len(tokens)), attentions, None)
+        x = self._layers(x, positions, attentions, None)
         hidden = rms_norm(x[-1:], self.outer["model.norm"], self.shape.norm_eps, self.dtype)
         return to_numpy(matmul(hidden, self._matrix(self.network.head, self.dtype).T)[0].float())
 
@@ -170,11 +195,21 @@ class TorchEngine:
             return unpack(parts["weight"], parts["scales"], parts["biases"], self.shape.width, dtype)
         return parts["weight"].to(dtype)
 
+    def _embedded(self, inputs: Tensor, batch: Batch) -> Tensor:
+        rows = self._matrix(EMBEDDING, torch.float32, inputs)
+        if batch.pictures:
+            rows[self._image_slots(batch)] = self.tower.features(batch.pictures, self.tactics).float()
+        return rows
+
+    def _image_slots(self, batch: Batch) -> Tensor:
+        assert self.shape.sizing
+        return self._put(np.flatnonzero(batch.inputs == self.shape.sizing.token))
+
     def _hidden(self, x: Tensor, batch: Batch, picks: Array) -> Tensor:
         """What the head reads at the picked positions."""
         lora = self.network.lora
         noise = self._put(batch.noise()) if lora and lora.dropout and torch.is_grad_enabled() else None
-        x = self._layers(x, batch.positions(), [self._attention(x, batch)] * self.shape.layers, noise)
+        x = self._layers(x, rope_positions(self.shape, batch), [self._attention(x, batch)] * self.shape.layers, noise)
         return rms_norm(x.index_select(0, self._put(picks)), self.outer["model.norm"], self.shape.norm_eps, self.dtype)
 
     def _attention(self, x: Tensor, batch: Batch) -> decoder.Attention:
@@ -189,7 +224,7 @@ class TorchEngine:
     def _layers(
         self, x: Tensor, positions: Array, attentions: Sequence[decoder.Attention], noise: Tensor | None
     ) -> Tensor:
-        angles = self._put(positions.astype(np.float32))[:, None, None] * self.frequencies
+        angles = self._put(positions.astype(np.float32))[:, None] * self.frequencies
         cos = (torch.cat([angles.cos()] * 2, -1) * self.rope_gain).to(self.dtype)
         sin = (torch.cat([-angles.sin(), angles.sin()], -1) * self.rope_gain).to(self.dtype)
         scale, dropout = (lora.scale, lora.dropout) if (lora := self.network.lora) else (0.0, 0.0)

@@ -24,6 +24,10 @@ def softmax_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return loss, p.to(logits.dtype)
 
 
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
 def softmax_for(hidden: Tensor, compile: bool) -> Softmax:
     if kernels.serves(hidden):
         return kernels.cross_entropy
@@ -38,6 +42,7 @@ def chunked_loss(
     scales: Tensor,
     chunk: int,
     softmax: Softmax,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and the gradient by `hidden` of the loss weighted by `scales`. The head's goes to `head_grad`.
 
@@ -47,20 +52,23 @@ def chunked_loss(
     total = hidden.new_zeros((), dtype=torch.float32)
     grads = []
     for h, target, scale in zip(hidden.split(chunk), targets.split(chunk), scales[:, None].split(chunk), strict=True):
-        loss, grad_logits = softmax(matmul(h, head.T), target)
+        logits = capped(matmul(h, head.T), cap)
+        slope = 1 - (logits / cap) ** 2 if cap else None
+        loss, grad_logits = softmax(logits, target)
+        grad_logits = grad_logits if slope is None else grad_logits.mul_(slope)
         total += (loss * (scale != 0)).sum()
         grads.append((matmul(grad_logits, head) * scale).to(h.dtype))
         if head_grad is not None:
             add_product(head_grad, grad_logits.T, (h * scale).to(h.dtype))
-        del grad_logits  # before the next chunk's logits are made
+        del logits, slope, grad_logits  # before the next chunk's logits are made
     return total, torch.cat(grads)
 
 
-def chunked_scores(hidden: Tensor, head: Tensor, targets: Tensor, chunk: int) -> Tensor:
+def chunked_scores(hidden: Tensor, head: Tensor, targets: Tensor, chunk: int, cap: float | None = None) -> Tensor:
     """Two rows: each position's loss, and 1 where its target is the likeliest token."""
     scores = []
     for h, target in zip(hidden.split(chunk), targets[:, None].split(chunk), strict=True):
-        log_p = torch.log_softmax(matmul(h, head.T), -1, dtype=torch.float32)
+        log_p = torch.log_softmax(capped(matmul(h, head.T), cap), -1, dtype=torch.float32)
         chosen = log_p.gather(1, target)[:, 0]
         scores.append(torch.stack([-chosen, (chosen >= log_p.amax(-1)).float()]))
         del log_p

@@ -14,7 +14,8 @@ from homespun.backends.torch.decoder import Block
 from homespun.backends.torch.engine import TorchEngine, to_numpy
 from homespun.backends.torch.update import Updater
 from homespun.machine.devices import Device
-from homespun.model.network import Network, Spec, by_module
+from homespun.model.network import Network, by_module
+from homespun.model.specs import Spec
 from homespun.optim.rules import Optimizer
 from homespun.tensors import Array
 

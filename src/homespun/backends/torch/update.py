@@ -8,7 +8,7 @@ from torch import Tensor
 
 from homespun.backends.torch.compiling import compiled
 from homespun.backends.torch.matmul import matmul
-from homespun.model.network import Spec
+from homespun.model.specs import Spec
 from homespun.optim.rules import FOR_MATRICES, Optimizer, Rates
 from homespun.optim.storage import Ops
 
