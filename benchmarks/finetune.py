@@ -58,7 +58,12 @@ def against_trl(args, folder):
             trl, data=data, dtype=dtype, options=options | RECIPE | {"num_train_epochs": 1}, out=folder / "trl"
         ),
     }
-    compare(interleave(trainers, args.rounds), "homespun")
+    limit = trainers["TRL"]().peak_bytes // 2
+    trainers["half its memory"] = lambda: train(data=data, **ours, val_tokens=200, memory_limit=limit)[0]
+    trainers["qlora"] = lambda: train(data=data, **ours, val_tokens=200, method="qlora")[0]
+    results = interleave(trainers, args.rounds)
+    for name, other in (("homespun", "TRL"), ("half its memory", "TRL"), ("qlora", "homespun")):
+        compare({key: results[key] for key in (name, other)}, name)
 
     homespun("train", folder, data=data, name="ours", val_tokens=200, **ours)
     # One step at a vanishing rate makes a run of TRL's adapter, to be scored like ours.

@@ -1,7 +1,8 @@
 """Pretraining speed and memory beside transformers' Llama: same shape, rows, precision, threads and AdamW.
 
 The plain peer takes the whole batch at once. The tuned peer is the fastest of eager and compiled at each
-micro-batch. Homespun gets no setting but the shape of the batch and the optimizer.
+micro-batch. Homespun gets no setting but the shape of the batch and the optimizer. On an MLX device the peers are
+mlx-lm's model and trainer, which always compiles.
 """
 
 import argparse
@@ -11,8 +12,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import compare, homespun, interleave, peer, train
+from common import compare, homespun, interleave, peer, run, spread, train
 
+from homespun.machine.devices import find_device_apart
+from homespun.planning.speed import useful_flops
 from homespun.settings.schema import Settings
 from homespun.training.job import prepare, resolve
 
@@ -27,11 +30,14 @@ def benchmark(model, args, folder):
     rows = [[row.inputs for row in job.train.step(step, batch_size, 0)] for step in range(1, args.steps + 1)]
     np.save(folder / "batches.npy", rows), np.save(folder / "few.npy", rows[:3])
     precision = homespun("plan", **settings)[0]["precision"]
-    llama = partial(peer, "llama.py", config=job.config, device=args.device, precision=precision)
+    mlx = args.device.startswith("mlx")
+    llama = partial(
+        peer, "mlx_pretrain.py" if mlx else "llama.py", config=job.config, device=args.device, precision=precision
+    )
     print(f"{model}, {batch_size} x {seq_len}, {precision}")
 
     trials = {}
-    for compiled in (False, True):
+    for compiled in (True,) if mlx else (False, True):
         for micro_batch in args.micro_batches:
             trials[compiled, micro_batch] = llama(batches=folder / "few.npy", compile=compiled, micro_batch=micro_batch)
             print(
@@ -39,11 +45,36 @@ def benchmark(model, args, folder):
             )
     compiled, micro_batch = max(trials, key=lambda key: trials[key].speed)
     trainers = {
-        "homespun": lambda: train(**settings)[0],
         "plain": partial(llama, batches=folder / "batches.npy", compile=False, micro_batch=batch_size),
         "tuned": partial(llama, batches=folder / "batches.npy", compile=compiled, micro_batch=micro_batch),
     }
-    compare(interleave(trainers, args.rounds), "homespun")
+    rates = []
+
+    def ours():
+        rates.append(matmul_rate(args.device, precision))
+        return train(**settings)[0]
+
+    results = interleave(trainers | {"homespun": ours}, args.rounds)
+    compare(results, "homespun")
+    useful = useful_flops(job.work) / job.work.step_tokens
+    shares = [useful * each.speed / rate for each, rate in zip(results["homespun"], rates, strict=True)]
+    print(f"  useful arithmetic against a matmul of {np.median(rates) / 1e9:.0f} GFLOP/s: {spread(shares)}")
+
+
+def matmul_rate(device, precision):
+    """Sustained, of a 2,048-square product, in a process of its own."""
+    script = f"""
+import time
+from homespun.backends import ceiling
+device = ceiling.Device(**{vars(find_device_apart(device))})
+product = (ceiling._mlx if device.backend == "mlx" else ceiling._torch)(device, {precision!r}, 2048, 1)[0]
+product()
+start, count = time.perf_counter(), 0
+while time.perf_counter() - start < 3:
+    product()
+    count += 1
+print(count * 2 * 2048**3 / (time.perf_counter() - start))"""
+    return float(run(["-c", script])[0])
 
 
 if __name__ == "__main__":

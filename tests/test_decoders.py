@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from support import DEVICES, engine_for, gradients_of, reference_model
 
 from homespun.backends.torch import attention, kernels, loss
@@ -95,3 +96,27 @@ def test_loss_kernel_equals_pytorch(size):
     torch.testing.assert_close(kernels.cross_entropy(logits.clone(), targets), expected, atol=2e-6, rtol=1e-5)
     logits[4, 1] = float("nan")
     assert kernels.cross_entropy(logits, targets)[0].isnan().flatten().tolist() == [row == 4 for row in range(9)]
+
+
+@needs_kernels
+@pytest.mark.parametrize("columns", [5, 64, 100])
+def test_matvec_kernel_equals_pytorch(columns):
+    x, weight = torch.randn(1, columns), torch.randn(37, columns).bfloat16()
+    torch.testing.assert_close(kernels.matvec(x, weight), x @ weight.float().T)
+
+
+def test_bfloat16_weights_generate_in_float32():
+    from chat_support import write_model
+
+    from homespun.planning.inference import load_engine
+    from homespun.runs.models import open_model
+
+    model = write_model().bfloat16()
+    model.save_pretrained("base", max_shard_size="100KB")
+    expected = (
+        transformers.AutoModelForCausalLM.from_pretrained("base", dtype="float32")(torch.arange(9)[None])
+        .logits[0]
+        .detach()
+    )
+    engine = load_engine(open_model("base"), "cpu")
+    np.testing.assert_allclose([engine.logits(list(range(8)), 0), engine.logits([8], 8)], expected[-2:], atol=1e-4)

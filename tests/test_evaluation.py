@@ -114,7 +114,7 @@ def test_an_export_runs_under_mlx_lms_commands(questions):
     ]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert text.strip() == homespun.generate("run", "The weaver", temperature=0, max_tokens=6).strip() != ""
-    # What `mlx_lm evaluate` runs. The command itself takes only the names of tasks on the hub.
+    # What `mlx_lm evaluate` runs, without the seconds that it spends listing tasks.
     theirs = lm_eval.simple_evaluate(MLXLM(path), tasks=[like_arc()], task_manager=TaskManager(include_defaults=False))
     ours = homespun.eval("run", "questions.jsonl", seq_len=512)
     assert theirs["results"]["like_arc"]["acc,none"] == pytest.approx(ours.acc, abs=1 / 39)

@@ -67,9 +67,10 @@ def plan(*, hardware: str | None = None, link: str | None = None, json: Json = F
     compiled = "compiled" if result.compile else "not compiled"
     say(f"Passes  {result.precision}, {compiled}, {result.recompute} layers recomputed, loss chunk {result.loss_chunk}")
     say(f"Disk    {size(result.disk_bytes)} of checkpoints")
+    step_seconds = result.step_tokens / result.tokens_per_second
     total = f"; {result.steps:,} steps in {duration(result.seconds)}" if result.seconds else ""
     say(
-        f"Speed   about {result.tokens_per_second:,.0f} tokens/s, {result.step_tokens / result.tokens_per_second:.2g} s a step{total}"
+        f"Speed   about {result.tokens_per_second:,.0f} tokens/s, {step_seconds:.3g} s a step{total}"
         + (", from the maker's ratings" if hardware else "")
     )
     if cluster := result.cluster:

@@ -26,7 +26,7 @@ PRESETS = {
     "350m": Preset(28, 1024, 2816, 16, 4, 32768, 2048, 2**18),
     "1b": Preset(20, 2048, 5632, 16, 8, 32768, 2048, 2**19),
 }
-RATES = {"muon": 1.2e-2, "shampoo": 1.2e-2, "adamw": 3e-3, "adam": 3e-3, "lion": 6e-4, "sgd": 0.5}  # at width 128
+RATES = {"muon": 1.2e-2, "shampoo": 6e-3, "adamw": 3e-3, "adam": 3e-3, "lion": 1.2e-3, "sgd": 1.0}  # at width 128
 DEMO = {"vocab_size": 2048, "seq_len": 128, "batch_size": 16}
 
 

@@ -55,7 +55,7 @@ def has_flash(q: Tensor) -> bool:
     return (
         q.is_cuda
         and q.dtype != torch.float32
-        and q.shape[-1] % 8 == 0
+        and q.shape[-1] in range(8, 257, 8)
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(q.device) >= (8, 0)
     )

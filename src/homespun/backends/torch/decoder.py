@@ -67,7 +67,7 @@ def project(x: Tensor, module: Module, shared: Shared) -> Tensor:
     if "scales" in module:
         y = PackedLinear.apply(x, module["weight"], module["scales"], module["biases"])
     else:
-        y = linear(x, module["weight"].to(x.dtype))
+        y = linear(x, module["weight"])
     if "bias" in module:
         y = y + module["bias"].to(x.dtype)
     return adapt(y, x, module, shared)

@@ -16,7 +16,7 @@ from homespun.backends.torch import decoder, kernels, loss
 from homespun.backends.torch.attention import KeyValueCache, attend, attend_last
 from homespun.backends.torch.compiling import can_compile
 from homespun.backends.torch.layers import rms_norm
-from homespun.backends.torch.matmul import matmul
+from homespun.backends.torch.matmul import linear
 from homespun.backends.torch.packed import unpack
 from homespun.backends.torch.patterned import Patterned
 from homespun.backends.torch.profiling import profiled
@@ -84,7 +84,14 @@ class TorchEngine:
             self.weights[key].grad = grad
         else:
             kind = frozen_type(self.network.tensors[key], self.tactics.precision)
+            if self._stays_narrow(key, tensor):
+                kind = None
             self.weights[key] = tensor.to(self.device, getattr(torch, kind) if kind else None, copy=True)
+
+    def _stays_narrow(self, key: str, tensor: Tensor) -> bool:
+        """Generating on a CPU waits on memory, so matrices that come as bfloat16 are widened only as they are used."""
+        matrix = self.network.tensors[key].role in ("embedding", "head", "matrix") and self.shape.plain_decoder
+        return matrix and not self.updater and tensor.dtype == torch.bfloat16 and kernels.serves(self.loss, self.dtype)
 
     def _held(self, key: str) -> Tensor:
         name, _, slot = key.partition(":")
@@ -157,7 +164,7 @@ class TorchEngine:
         losses, hits = to_numpy(scores)[:, :count]
         return losses, hits.astype(bool)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def logits(self, tokens: list[int], start: int, pictures: Sequence[Picture] = ()) -> Array:
         batch = Batch.of([Example(np.array(tokens), np.array(tokens), pictures=tuple(pictures))])
         x, positions = self._embedded(self._put(batch.inputs), batch), rope_positions(self.shape, batch)
@@ -169,7 +176,9 @@ class TorchEngine:
         attentions = [partial(cache.attend, start=start, attention=attention) for cache in self.caches]
         x = self._layers(x, positions, attentions, None)
         hidden = rms_norm(x[-1:], self.outer["model.norm"], self.shape.norm_eps, self.dtype)
-        return to_numpy(matmul(hidden, self._matrix(self.network.head, self.dtype).T)[0].float())
+        head = self.outer[self.network.head]
+        matrix = self._matrix(self.network.head, self.dtype) if "scales" in head else head["weight"]
+        return to_numpy(linear(hidden, matrix)[0].float())
 
     def limit(self, budget: int | None, need: int) -> None:
         if self.device.type == "cuda":

@@ -1,4 +1,4 @@
-// Causal attention, cross entropy and unpacking for CPUs, where they are otherwise half of a small model's step.
+// Kernels for CPUs. Attention and cross entropy are otherwise half of a small model's step.
 // Written with the compiler's vector types, so -march=native makes it AVX-512, AVX2 or NEON.
 // All sums are float32, and no sum is shared between threads: results do not depend on the thread count.
 
@@ -274,4 +274,26 @@ extern "C" void unpack(const uint8_t* codes, const float* scales, const float* b
                        int bits, int bfloat, int threads) {
     bfloat ? all_groups(codes, scales, biases, static_cast<BFloat*>(out), groups, size, bits, threads)
            : all_groups(codes, scales, biases, static_cast<float*>(out), groups, size, bits, threads);
+}
+
+// out = weights @ x. Generating a token reads every weight once, so their 16 bits are widened only in registers.
+extern "C" void matvec(const BFloat* weights, const float* x, float* out, int rows, int columns, int threads) {
+    typedef uint32_t Pairs __attribute__((vector_size(LANES * 4), aligned(2), may_alias));
+    int whole = columns / (2 * LANES) * LANES;  // pairs that fill vectors
+    std::vector<float> evens(whole), odds(whole);
+    for (int i = 0; i < whole; i++) evens[i] = x[2 * i], odds[i] = x[2 * i + 1];
+#pragma omp parallel for num_threads(threads)
+    for (int r = 0; r < rows; r++) {
+        const BFloat* row = weights + int64_t(r) * columns;
+        Floats low = {}, high = {};
+        for (int i = 0; i < whole; i += LANES) {
+            __builtin_prefetch(row + 2 * i + 1024);
+            Pairs pairs = *reinterpret_cast<const Pairs*>(row + 2 * i);
+            low += (Floats)(pairs << 16) * at(&evens[i]), high += (Floats)(pairs & 0xffff0000) * at(&odds[i]);
+        }
+        float sum = 0;
+        for (int i = 0; i < LANES; i++) sum += low[i] + high[i];
+        for (int i = 2 * whole; i < columns; i++) sum += read(row[i]) * x[i];
+        out[r] = sum;
+    }
 }

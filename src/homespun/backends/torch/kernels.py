@@ -68,6 +68,14 @@ def unpack(codes: Tensor, scales: Tensor, biases: Tensor, columns: int, dtype: t
     return matrix
 
 
+def matvec(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, for one float32 row and a bfloat16 matrix."""
+    x, out = x.contiguous(), torch.empty(1, len(weight))
+    pointers = (ctypes.c_void_p(each.data_ptr()) for each in (weight, x, out))
+    library().matvec(*pointers, *weight.shape, torch.get_num_threads())
+    return out
+
+
 class Attention(torch.autograd.Function):
     """Causal attention within each sequence, on (tokens, heads, head_dim)."""
 

@@ -17,7 +17,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rms_norm(x: Tensor, module: Module, eps: float, dtype: torch.dtype) -> Tensor:
-    if x.is_cpu:
+    if x.is_cpu and torch.is_grad_enabled():
         return _RmsNorm.apply(x, module["weight"], eps, dtype)
     return F.rms_norm(x.float(), x.shape[-1:], module["weight"].float(), eps).to(dtype)  # one kernel on a GPU
 
@@ -54,4 +54,4 @@ class _SwiGlu(torch.autograd.Function):
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _SwiGlu.apply(gate, up)
+    return _SwiGlu.apply(gate, up) if torch.is_grad_enabled() else F.silu(gate).mul_(up)

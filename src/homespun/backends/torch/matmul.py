@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from homespun.backends.torch import kernels
 from homespun.machine.devices import processor
 
 # oneDNN keeps a kernel for each of the last 1,024 shapes, which with packed chats comes to hundreds of megabytes.
@@ -68,5 +69,9 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, with gradients."""
+    """`x @ weight.T` in the type of `x`, with gradients."""
+    widened = x.dtype == torch.float32 and weight.dtype == torch.bfloat16
+    if widened and not torch.is_grad_enabled() and len(x) == 1 and kernels.serves(x):
+        return kernels.matvec(x, weight)
+    weight = weight.to(x.dtype)
     return _Linear.apply(x, weight) if _use_onednn(x, weight.T) else x @ weight.T

@@ -1,0 +1,122 @@
+"""How soon Homespun's defaults reach the loss that transformers' Trainer reaches in ten minutes.
+
+The peer trains the `2m` shape with the same tokenizer and rows, at its fastest micro-batch, eager or compiled, over a
+grid of rates and batch sizes that grows until the winner is inside it. That takes hours, so each result is kept in the
+--results file. The winner then takes turns with Homespun, whose time is the whole command's, start-up included. A
+decaying rate makes the end of a short run better than the middle of a long one, so Homespun is given whole runs of
+several lengths, and the time is read off between them. One function scores both.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from common import homespun, peer, spread
+from matplotlib.figure import Figure
+
+from homespun.settings.schema import Settings
+from homespun.training.job import prepare, resolve
+
+
+class Contest:
+    def __init__(self, args, folder):
+        self.args, self.folder, self.seconds = args, folder, 60 * args.minutes
+        self.settings = {"model": args.model, "data": args.data.resolve(), "device": args.device}
+        self.job = prepare(resolve(Settings(**self.settings)))
+        self.precision = homespun("plan", **self.settings)[0]["precision"]
+        np.save(folder / "rows.npy", [row.inputs for rows in self.job.train.in_order(256) for row in rows])
+        self.known = json.loads(args.results.read_text()) if args.results.exists() else {}
+
+    def kept(self, key, measure):
+        if (key := f"{self.args.model}, {self.args.minutes:g} minutes, {key}") not in self.known:
+            self.known[key] = measure()
+            self.args.results.write_text(json.dumps(self.known, indent=1))
+        print(f"  {key}: {self.known[key]}", flush=True)
+        return self.known[key]
+
+    def losses(self, run):
+        files = (self.args.val, self.args.heldout)
+        how = {"run": run, "seq_len": self.job.settings.seq_len, "device": self.args.device}
+        return [homespun("eval", self.folder, data=file.resolve(), **how)[0]["loss"] for file in files]
+
+    def trainer(self, seconds, **settings):
+        usual = {"config": self.job.config, "rows": self.folder / "rows.npy", "out": self.folder / "peer"}
+        measured = peer(
+            "trainer.py", device=self.args.device, precision=self.precision, seconds=seconds, **usual, **settings
+        )
+        self.job.vocabulary.save(self.folder / "peer")
+        return measured
+
+    def their_losses(self, **settings):
+        self.trainer(self.seconds, **settings)
+        return self.losses("peer")
+
+    def fastest_way(self):
+        ways = [
+            {"compile": compiled, "micro_batch": rows} for compiled in (False, True) for rows in self.args.micro_batches
+        ]
+        return max(ways, key=lambda way: self.kept(way, lambda: self.trainer(10, lr=1e-3, batch_size=16, **way).speed))
+
+    def best_settings(self, way):
+        rates, sizes = sorted(self.args.rates), sorted(self.args.batch_sizes)
+        while True:
+            grid = [{"lr": lr, "batch_size": size} | way for size, lr in itertools.product(sizes, rates)]
+            best = min(grid, key=lambda each: self.kept(each, lambda: self.their_losses(**each))[0])
+            before = len(rates) + len(sizes)
+            for values, value, least in ((rates, best["lr"], 0), (sizes, best["batch_size"], 1)):
+                values += [2 * value] if value == values[-1] else []
+                values[:0] = [type(value)(value / 2)] if value == values[0] > least else []
+            if len(rates) + len(sizes) == before:
+                return best
+
+    def our_run(self, share):
+        start = time.perf_counter()
+        homespun(
+            "train", self.folder, **self.settings, name=(name := f"run-{start}"), minutes=self.args.minutes * share
+        )
+        return [time.perf_counter() - start, *self.losses(name)]
+
+    def our_curve(self, target):
+        """Runs that get shorter or longer until they lie on both sides of the target."""
+        share = 1 / 3
+        points = [self.our_run(share)]
+        ahead = points[0][1] <= target
+        while (points[-1][1] <= target) == ahead:
+            share *= 0.7 if ahead else 1.4
+            points.append(self.our_run(share))
+        return sorted(points)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name in ("data", "val", "heldout"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--results", type=Path, default=Path("time-to-loss.json"), help="of this machine alone")
+    parser.add_argument("--model", default="2m")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--rates", nargs="+", type=float, default=[5e-4, 1e-3, 2e-3, 4e-3, 8e-3])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[4, 8, 16])
+    parser.add_argument("--micro-batches", nargs="+", type=int, default=[2, 4, 8, 16])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, default=Path("time-to-loss.png"))
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        contest = Contest(args, Path(scratch))
+        best, ratios = contest.best_settings(contest.fastest_way()), []
+        axes = Figure(figsize=(7, 4), dpi=100, layout="constrained").subplots()
+        for number in range(1, args.rounds + 1):
+            target, _ = contest.kept(f"round {number}, {best}", lambda: contest.their_losses(**best))
+            times, losses, _ = np.array(contest.kept(f"round {number}, Homespun", lambda: contest.our_curve(target))).T  # noqa: B023
+            ratios.append(contest.seconds / math.exp(np.interp(-target, -losses, np.log(times))))
+            axes.plot(times, losses, "o-C0", contest.seconds, target, "sC1")
+            axes.axhline(target, color="C1", linestyle=":")
+    axes.set(xlabel="seconds", ylabel="validation loss at the end of a run", xlim=(0, None))
+    axes.legend(["Homespun's defaults", "transformers' Trainer at its best"])
+    axes.figure.savefig(args.plot)
+    print(f"Homespun reaches the loss of the peer's {best} {spread(ratios)} sooner.")
