@@ -1,26 +1,43 @@
 """How soon Homespun's defaults reach the loss that transformers' Trainer reaches in ten minutes.
 
-The peer trains the `2m` shape with the same tokenizer and rows, at its fastest micro-batch, eager or compiled, over a
-grid of rates and batch sizes that grows until the winner is inside it. That takes hours, so each result is kept in the
---results file. The winner then takes turns with Homespun, whose time is the whole command's, start-up included. A
-decaying rate makes the end of a short run better than the middle of a long one, so Homespun is given whole runs of
-several lengths, and the time is read off between them. One function scores both.
+The peer trains the `2m` shape with the same tokenizer and rows. Its rate and batch size are searched one after the
+other, until the winner has a worse neighbour on each side. So that a noisy clock cannot pick the winner, each trial
+takes as many tokens as the Trainer gets through in its time, and Homespun's engine computes it, from the Trainer's
+initial weights and with its recipe. That takes over an hour, so each result is kept in the --results file.
+
+The Trainer itself, at its fastest micro-batch, eager or compiled, then takes turns with Homespun, whose time is the whole
+command's. A decaying rate makes the end of a short run better than the middle of a long one, so Homespun is given whole
+runs of several lengths, and the time is read off between them. One function scores both.
 """
 
 import argparse
-import itertools
 import json
 import math
+import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import homespun, peer, spread
+from common import homespun, peer, spread, train
 from matplotlib.figure import Figure
 
 from homespun.settings.schema import Settings
 from homespun.training.job import prepare, resolve
+
+RECIPE = {"method": "full", "optimizer": "adamw", "schedule": "cosine", "warmup": 0.05, "min_lr_ratio": 0}
+RECIPE |= {"weight_decay": 0.1, "beta2": 0.95, "eval_every": 0, "compile": "off"}  # as in peers/trainer.py
+
+
+def inner_best(values, loss, least):
+    """The best of `values`, which are doubled or halved until it is at neither end."""
+    while True:
+        best = min(values, key=loss)
+        more = [2 * best] if best == max(values) else [type(best)(best / 2)] if best == min(values) > least else []
+        if not more:
+            return best
+        values = [*values, *more]
 
 
 class Contest:
@@ -56,23 +73,34 @@ class Contest:
         self.trainer(self.seconds, **settings)
         return self.losses("peer")
 
-    def fastest_way(self):
-        ways = [
-            {"compile": compiled, "micro_batch": rows} for compiled in (False, True) for rows in self.args.micro_batches
-        ]
-        return max(ways, key=lambda way: self.kept(way, lambda: self.trainer(10, lr=1e-3, batch_size=16, **way).speed))
+    def speed(self, **way):
+        return self.kept(f"tokens/s of {way}", lambda: self.trainer(15, lr=1e-3, **way).speed)
 
-    def best_settings(self, way):
-        rates, sizes = sorted(self.args.rates), sorted(self.args.batch_sizes)
-        while True:
-            grid = [{"lr": lr, "batch_size": size} | way for size, lr in itertools.product(sizes, rates)]
-            best = min(grid, key=lambda each: self.kept(each, lambda: self.their_losses(**each))[0])
-            before = len(rates) + len(sizes)
-            for values, value, least in ((rates, best["lr"], 0), (sizes, best["batch_size"], 1)):
-                values += [2 * value] if value == values[-1] else []
-                values[:0] = [type(value)(value / 2)] if value == values[0] > least else []
-            if len(rates) + len(sizes) == before:
-                return best
+    def fastest_way(self, batch_size):
+        sizes = {min(rows, batch_size) for rows in self.args.micro_batches}
+        ways = [{"compile": compiled, "micro_batch": rows} for compiled in (False, True) for rows in sorted(sizes)]
+        return max(ways, key=lambda way: self.speed(batch_size=batch_size, **way))
+
+    def trial(self, tokens, lr, batch_size):
+        def measure():
+            if not (start := self.folder / "start").exists():
+                self.trainer(1e-9, lr=0, batch_size=1, micro_batch=1, compile=False)
+                (self.folder / "peer").rename(start)
+            settings = self.settings | RECIPE | {"model": start, "val_data": self.args.val.resolve()}
+            how = {"seq_len": self.job.settings.seq_len, "tokens": tokens, "lr": lr, "batch_size": batch_size}
+            return train(**settings, **how)[0].val_loss
+
+        return self.kept(f"{tokens} tokens, rate {lr:g}, batch {batch_size}", measure)
+
+    def best_settings(self):
+        rates, sizes = self.args.rates, self.args.batch_sizes
+        tokens = int(self.seconds * self.speed(batch_size=max(sizes), micro_batch=max(sizes), compile=True))
+        best, before = (None, statistics.median_low(sizes)), None
+        while best != before:
+            before, size = best, best[1]
+            lr = inner_best(rates, partial(self.trial, tokens, batch_size=size), least=0)
+            best, rates = (lr, inner_best(sizes, partial(self.trial, tokens, lr), least=1)), [lr]
+        return {"lr": best[0], "batch_size": best[1]} | (self.fastest_way(best[1]) if self.args.rounds else {})
 
     def our_run(self, share):
         start = time.perf_counter()
@@ -101,14 +129,14 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--rates", nargs="+", type=float, default=[5e-4, 1e-3, 2e-3, 4e-3, 8e-3])
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[4, 8, 16])
-    parser.add_argument("--micro-batches", nargs="+", type=int, default=[2, 4, 8, 16])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[2, 4, 8])
+    parser.add_argument("--micro-batches", nargs="+", type=int, default=[2, 4, 8])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("time-to-loss.png"))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(args, Path(scratch))
-        best, ratios = contest.best_settings(contest.fastest_way()), []
+        best, ratios = contest.best_settings(), []
         axes = Figure(figsize=(7, 4), dpi=100, layout="constrained").subplots()
         for number in range(1, args.rounds + 1):
             target, _ = contest.kept(f"round {number}, {best}", lambda: contest.their_losses(**best))
@@ -116,6 +144,8 @@ if __name__ == "__main__":
             ratios.append(contest.seconds / math.exp(np.interp(-target, -losses, np.log(times))))
             axes.plot(times, losses, "o-C0", contest.seconds, target, "sC1")
             axes.axhline(target, color="C1", linestyle=":")
+    if not ratios:
+        parser.exit(message=f"The search chose {best}.\n")
     axes.set(xlabel="seconds", ylabel="validation loss at the end of a run", xlim=(0, None))
     axes.legend(["Homespun's defaults", "transformers' Trainer at its best"])
     axes.figure.savefig(args.plot)

@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 import homespun
+from homespun.machine.devices import installed
 from homespun.runs.folder import RunFolder
 
 CPUS = ["cpu", "mlx:cpu"]
+QUICK = "mlx:cpu" if installed("mlx") else "cpu"  # for processes of their own: MLX imports in a tenth of the time
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals, terminals or limits")
 GPUS = [
     pytest.param("cuda:0", marks=pytest.mark.cuda),
     pytest.param("mlx", marks=pytest.mark.metal),

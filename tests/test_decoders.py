@@ -99,6 +99,20 @@ def test_loss_kernel_equals_pytorch(size):
 
 
 @needs_kernels
+@pytest.mark.parametrize(("rows", "size", "width"), [(1, 64, 64), (70, 320, 128), (256, 128, 192)])
+def test_narrow_head_kernel_equals_pytorch(rows, size, width):
+    torch.manual_seed(rows)
+    hidden = (torch.randn(rows, width) * torch.logspace(-1, 1, rows)[:, None]).requires_grad_()
+    head, targets, scales = torch.randn(size, width, requires_grad=True), torch.randint(size, (rows,)), torch.rand(rows)
+    expected = torch.nn.functional.cross_entropy(hidden.double() @ head.double().T, targets, reduction="none")
+    (expected * scales).sum().backward()
+    assert kernels.is_narrow(head)
+    losses, grad = kernels.narrow_head(hidden, head, head_grad := torch.ones_like(head), targets, scales)
+    found = (losses[:, 0], grad, head_grad - 1)
+    torch.testing.assert_close(found, (expected.float(), hidden.grad, head.grad), atol=1e-3, rtol=1e-4)
+
+
+@needs_kernels
 @pytest.mark.parametrize("columns", [5, 64, 100])
 def test_matvec_kernel_equals_pytorch(columns):
     x, weight = torch.randn(1, columns), torch.randn(37, columns).bfloat16()

@@ -38,7 +38,7 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:99] if self.path.endswith(self.server.cut) else body)
 
     do_HEAD = do_GET
 
@@ -50,7 +50,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     write_model(), write_chats()
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.asked = Path("base").resolve(), []
+        server.folder, server.asked, server.cut = Path("base").resolve(), [], ()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
 
@@ -75,6 +75,16 @@ def test_plan_fetches_no_weights_and_a_cached_model_works_offline(hub):
     assert hub.run("generate", "--run", "offline", "--prompt", "Who?", "--max-tokens", 2)[0] == 0
     status, err = hub.run("plan", "--model", "owner/other")
     assert status == 2 and "connection" in err
+
+
+def test_an_interrupted_download_goes_on(hub):
+    options = ["train", "--model", "owner/tiny", "--data", "chats.jsonl", "--steps", 1]
+    first, *_, hub.cut = sorted(path.name for path in hub.folder.glob("*.safetensors"))
+    status, err = hub.run(*options)
+    assert status == 2 and "the same command continues" in err and "Traceback" not in err
+    hub.cut, hub.asked = (), []
+    assert hub.run(*options)[0] == 0
+    assert not any(path.endswith(first) for path in hub.asked)
 
 
 @pytest.mark.parametrize(

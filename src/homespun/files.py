@@ -1,5 +1,6 @@
 """Writing files so that a kill or a full disk leaves the old version or the new one, never half of either."""
 
+import glob
 import hashlib
 import json
 import os
@@ -22,16 +23,21 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HOMESPUN_CACHE") or Path(base) / "homespun")
 
 
+def native(path: str) -> str:
+    """A path as Windows writes it, on any system. A file whose name really has a backslash keeps it."""
+    return path if os.name == "nt" or os.path.lexists(path) else path.replace("\\", "/")
+
+
 def fingerprint(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_text(encoding="utf-8-sig"))
+        value = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} should hold a JSON object.")
@@ -65,6 +71,8 @@ def write_blocks(path: Path, blocks: Iterable[bytes]) -> None:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `path` once the block has succeeded. `path` is absent or empty."""
+    for abandoned in path.parent.glob(f"{PARTIAL}{'?' * 8}-{glob.escape(path.name)}"):  # by a writer that was killed
+        remove_folder(abandoned)
     aside = _aside(path)
     aside.mkdir(parents=True)
     try:
@@ -114,7 +122,8 @@ def rename(source: Path, target: Path) -> None:
 
 
 def _aside(path: Path) -> Path:
-    return path.with_name(f"{PARTIAL}{secrets.token_hex(4)}-{path.name}")
+    name = path.name[len(PARTIAL) + 9 :] if path.name.startswith(PARTIAL) else path.name
+    return path.with_name(f"{PARTIAL}{secrets.token_hex(4)}-{name}")
 
 
 def _sync(folder: Path) -> None:

@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from cyclopts import App, CycloptsError
 
@@ -38,6 +38,12 @@ def build() -> App:
     )
     for place, (name, (module, summary)) in enumerate(COMMANDS.items()):
         app.command(f"homespun.cli.{module}:{name.replace('-', '_')}", name=name, help=summary, sort_key=place)
+
+    @app.command(name="--completion")
+    def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+        """Print the completion script for bash, zsh or fish."""
+        terminal.say(app.generate_completion(shell=shell))
+
     return app
 
 

@@ -8,7 +8,7 @@ from filelock import FileLock
 from homespun.files import cache_folder, clear_partial, fingerprint, new_folder
 from homespun.machine.process import release_heap
 
-VERSION = 2  # raise it when the same input would now be stored differently
+VERSION = 3  # raise it when the same input would now be stored differently
 
 
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:

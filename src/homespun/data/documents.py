@@ -28,11 +28,12 @@ def read_documents(files: Sequence[Path], reading: Reading, tally: Tally) -> Ite
             continue
         else:
             blocks = iter([text])
-        first = next(blocks, "")
-        if not first.strip():
-            first += next(blocks, "")
-        if first.strip():
-            yield _pieces(chain([first], blocks))
+        opening = []
+        for block in blocks:
+            opening.append(block)
+            if block.strip():
+                yield _pieces(chain(opening, blocks))
+                break
         else:
             tally.drop(path, line, "empty")
 

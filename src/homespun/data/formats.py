@@ -1,7 +1,10 @@
 """The shapes in which people keep chats, each turned into a list of messages."""
 
 import json
+from collections.abc import Collection
 from typing import Any, NamedTuple
+
+from homespun.bounds import TOO_DEEP, too_deep
 
 Message = dict[str, Any]
 
@@ -11,17 +14,9 @@ ANSWERS = ("completion", "answer", "output", "response")
 CONTEXTS = ("input", "context")
 IMAGE_KEYS = ("image", "path", "url", "image_url")
 TURNS = ("messages", "conversations", "conversation")
-COLUMNS = (
-    "text",
-    "messages",
-    "system",
-    "prompt",
-    "context",
-    "completion",
-    "tools",
-    "history",
-    "images",
-)  # what `columns` can name
+# What the setting `columns` can name.
+COLUMNS = ("text", "messages", "system", "prompt", "context", "completion", "tools", "history", "images")
+KEYS = frozenset((*COLUMNS, *PROMPTS, *ANSWERS, *TURNS, "image"))
 ROLES = {
     **{"system": "system", "developer": "system", "user": "user", "human": "user"},
     **{"assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant"},
@@ -33,6 +28,16 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
     images: tuple[str, ...] = ()  # their paths, in the order of the IMAGE marks in the messages
+
+
+def folded(fields: dict[str, Any], used: Collection[str]) -> dict[str, Any]:
+    """With keys in lower case. Of those that are `used`, none may have two spellings that disagree."""
+    found: dict[str, Any] = {}
+    for key, value in fields.items():
+        if (name := key.strip().lower()) in found and name in used and found[name] != value:
+            raise ValueError(f"`{name}` is spelt in two ways, with different values")
+        found[name] = value
+    return found
 
 
 def is_chat(fields: dict[str, Any]) -> bool:
@@ -103,7 +108,7 @@ def _turns(value: Any, name: str) -> list[Message]:
 def _message(turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise ValueError("each message should be an object with `role` and `content`")
-    turn = {key.lower(): value for key, value in turn.items()}
+    turn = folded(turn, ("role", "from", "content", "value"))
     speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
     if speaker not in ROLES:
         raise ValueError(f"a message's role is {speaker!r:.40}, not system, user, assistant or tool")
@@ -150,6 +155,9 @@ def _list(value: Any, name: str) -> list[Any]:
 
 def _json(text: str, name: str) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
         raise ValueError(f"`{name}` is not valid JSON") from None
+    if too_deep(value):
+        raise ValueError(f"`{name}` is {TOO_DEEP}")
+    return value

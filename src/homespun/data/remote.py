@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from homespun.data.cache import cached
 from homespun.data.rows import parse
 from homespun.data.sources import find_files, format_of
-from homespun.data.tables import parquet_rows
+from homespun.data.tables import NoRow, parquet_rows
 from homespun.errors import InputError
 from homespun.files import read_json, write_json
 from homespun.units import size
@@ -109,6 +109,9 @@ def _copy(source: tuple[str, str, str, int], skip: int, most: int, folder: Path)
     facts = {"rows": 0, "characters": 0, "done": True}
     with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
         for line, row in parquet_rows(raw, skip) if kind == "parquet" else parse(raw, kind):
+            if isinstance(row, NoRow):
+                log.info("%s, line %d, is among the %s, and is left out.", name, line, row.reason)
+                continue
             if not isinstance(row, dict):
                 raise InputError(f"{name} of {repo}, line {line}: {row!s:.80}.")
             file.write((written := json.dumps(row, default=str)) + "\n")

@@ -1,24 +1,22 @@
 """From files to rows, streamed, with a count of every row that is left out or cut."""
 
-import codecs
-import gzip
-import io
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from homespun.data.formats import COLUMNS, TURNS
+from homespun.bounds import TOO_DEEP, too_deep
+from homespun.data.formats import COLUMNS, KEYS, TURNS, folded
 from homespun.data.sources import format_of
-from homespun.data.tables import BLOCK, Parsed, csv_rows, json_rows, parquet_rows
+from homespun.data.streams import as_text
+from homespun.data.tables import BLOCK, NoRow, Parsed, csv_rows, json_rows, parquet_rows
 from homespun.errors import InputError
 from homespun.settings.schema import Settings
 
-ZSTD = b"\x28\xb5\x2f\xfd"
 UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -61,11 +59,11 @@ class Tally:
 
     def drop(self, path: Path, line: int, reason: str) -> None:
         self.dropped += 1
-        self._note(path, line, reason)
+        self.note(path, line, reason)
 
     def shorten(self, path: Path, line: int, reason: str) -> None:
         self.cut += 1
-        self._note(path, line, reason)
+        self.note(path, line, reason)
 
     def reject(self, path: Path, line: int, problem: str) -> None:
         """A row that cannot be understood is an error, unless the user asked to skip such rows."""
@@ -73,7 +71,7 @@ class Tally:
             raise InputError(f"{path}, line {line}: {problem}. Mend the row, or pass --skip-bad-rows.")
         self.drop(path, line, "malformed")
 
-    def _note(self, path: Path, line: int, reason: str) -> None:
+    def note(self, path: Path, line: int, reason: str) -> None:
         self.reasons[reason] = self.reasons.get(reason, 0) + 1
         if self.reasons[reason] <= 100:
             self.places.append({"file": str(path), "line": line, "reason": reason})
@@ -88,23 +86,33 @@ class Tally:
 
 def read_rows(files: Sequence[Path], reading: Reading, tally: Tally) -> Iterator[Row]:
     """Keys come in lower case, and under Homespun's names where `columns` maps them."""
+    names = {*KEYS, *reading.columns.values()}
     for path in files:
         if format_of(path) == "text":
             tally.read += 1
             yield Row(path, 1, None)
             continue
-        for line, value in islice(_parsed(path), reading.max_rows):
+        for line, value in islice(_parsed(path, names, tally), reading.max_rows):
             tally.read += 1
-            if not isinstance(value, dict):
-                tally.reject(path, line, str(value) if isinstance(value, Exception) else "not a JSON object")
-                continue
-            fields = {key.lower(): each for key, each in value.items()}
-            if missing := [name for name in reading.columns.values() if name not in fields]:
-                tally.reject(path, line, f"columns names `{missing[0]}`, and this row has {list(fields)!s:.120}")
-                continue
-            replaced = {*reading.columns.values(), *(TURNS if "completion" in reading.columns else ())}
-            mapped = {ours: fields[theirs] for ours, theirs in reading.columns.items()}
-            yield Row(path, line, {key: each for key, each in fields.items() if key not in replaced} | mapped)
+            try:
+                fields = _fields(value, reading.columns, names)
+            except ValueError as error:
+                tally.reject(path, line, str(error))
+            else:
+                yield Row(path, line, fields)
+
+
+def _fields(value: Any, columns: dict[str, str], names: Collection[str]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise value if isinstance(value, ValueError) else ValueError("not a JSON object")
+    if too_deep(value):
+        raise ValueError(TOO_DEEP)
+    fields = folded(value, names)
+    if missing := [name for name in columns.values() if name not in fields]:
+        raise ValueError(f"columns names `{missing[0]}`, and this row has {list(fields)!s:.120}")
+    replaced = {*columns.values(), *(TURNS if "completion" in columns else ())}
+    mapped = {ours: fields[theirs] for ours, theirs in columns.items()}
+    return {key: each for key, each in fields.items() if key not in replaced} | mapped
 
 
 def read_blocks(path: Path) -> Iterator[str]:
@@ -118,13 +126,20 @@ def read_blocks(path: Path) -> Iterator[str]:
             yield block
 
 
-def _parsed(path: Path) -> Parsed:
+def _parsed(path: Path, names: Collection[str], tally: Tally) -> Parsed:
     with _readable(path), path.open("rb") as raw:
-        yield from parse(raw, format_of(path))
+        for line, value in parse(raw, format_of(path), names):
+            if isinstance(value, NoRow):
+                tally.note(path, line, value.reason)
+            else:
+                yield line, value
 
 
-def parse(raw: Any, kind: str | None) -> Parsed:
-    return parquet_rows(raw) if kind == "parquet" else (csv_rows if kind == "csv" else json_rows)(as_text(raw))
+def parse(raw: Any, kind: str | None, names: Collection[str] = KEYS) -> Parsed:
+    """`names` are the keys by which a header is known."""
+    if kind == "parquet":
+        return parquet_rows(raw)
+    return csv_rows(as_text(raw), names) if kind == "csv" else json_rows(as_text(raw))
 
 
 @contextmanager
@@ -133,16 +148,3 @@ def _readable(path: Path) -> Iterator[None]:
         yield
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise InputError(f"{path}{',' if str(error).startswith('line') else ':'} {error}.") from None
-
-
-def as_text(raw: io.BufferedReader) -> TextIO:
-    """Compression and encoding are told from the first bytes. Bad bytes become surrogates, to be found by line."""
-    stream: Any = raw
-    if raw.peek(2)[:2] == b"\x1f\x8b":
-        stream = gzip.GzipFile(fileobj=raw)
-    elif raw.peek(4)[:4] == ZSTD:
-        import pyarrow
-
-        stream = io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
-    wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "surrogateescape")

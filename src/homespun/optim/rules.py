@@ -135,19 +135,20 @@ def lion(optimizer: Optimizer, ops: Ops, grad: Tensor, state: State, count: Any)
 def muon(optimizer: Optimizer, ops: Ops, grad: Tensor, state: State, count: Any) -> tuple[Tensor, State]:
     direction, new = sgd(optimizer, ops, grad, state, count)
     # An orthogonal matrix has entries of size 1/sqrt(longer side); AdamW's updates have about 0.2.
-    scale = 0.2 * math.sqrt(max(grad.shape))
+    scale = 0.2 * math.sqrt(max(grad.shape[-2:]))
     return scale * orthogonalize(ops, direction), new
 
 
 def orthogonalize(ops: Ops, matrix: Tensor) -> Tensor:
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = ops.cast(matrix / (ops.xp.sqrt((matrix * matrix).sum()) + 1e-20), ops.fast)
-    x = x.T if tall else x  # so that x @ x.T is the smaller square
+    """One matrix, or each of a stack."""
+    tall = matrix.shape[-2] > matrix.shape[-1]
+    x = ops.cast(matrix / (ops.xp.sqrt((matrix * matrix).sum((-2, -1)))[..., None, None] + 1e-20), ops.fast)
+    x = x.swapaxes(-2, -1) if tall else x  # so that x @ x.T is the smaller square
     a, b, c = NEWTON_SCHULZ
     for _ in range(5):
-        gram = ops.matmul(x, x.T)
-        x = a * x + ops.matmul(b * gram + c * ops.matmul(gram, gram), x)
-    return ops.cast(x.T if tall else x, matrix.dtype)
+        gram = ops.matmul(x, x.swapaxes(-2, -1))
+        x = ops.addmm(x, ops.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a, alpha=1.0)
+    return ops.cast(x.swapaxes(-2, -1) if tall else x, matrix.dtype)
 
 
 RULES = {"adamw": adamw, "adam": adamw, "shampoo": adamw, "muon": muon, "lion": lion, "sgd": sgd}

@@ -14,11 +14,12 @@ class Ops(NamedTuple):
     xp: Any  # the module, for functions that they spell alike
     cast: Callable[[Tensor, Any], Tensor]
     matmul: Callable[[Tensor, Tensor], Tensor]
+    addmm: Callable[..., Tensor]  # beta * first + alpha * second @ third
     amax: Callable[..., Tensor]
     fast: Any  # the type for Newton-Schulz
     in_float64: Callable[
         [Callable[[Any, Tensor], Tensor], Tensor], Tensor
-    ]  # calls a function with a module and an array
+    ]  # of a function(module, array), and an array
 
 
 def split(ops: Ops, exact: Tensor) -> tuple[Tensor, Tensor]:

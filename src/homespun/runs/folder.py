@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from homespun.data.vocabulary import Vocabulary
 from homespun.errors import InputError
-from homespun.files import new_folder, rename, write_text
+from homespun.files import native, new_folder, rename, write_text
 from homespun.runs.checkpoints import Checkpoints
 from homespun.runs.format import read_record, write_record
 from homespun.settings.reading import suggestion
@@ -46,7 +46,7 @@ class RunFolder:
     @classmethod
     def find(cls, run: str | Path) -> "RunFolder | None":
         """A name under runs/, or a folder."""
-        folders = (cls(RUNS / run), cls(Path(run).expanduser()))
+        folders = (cls(RUNS / run), cls(Path(native(str(run))).expanduser()))
         return next((folder for folder in folders if folder.exists()), None)
 
     @classmethod
@@ -94,10 +94,11 @@ class RunFolder:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(
-                f"{self.path} is being trained by another process. Stop it, or use another --name."
-            ) from None
+            raise self.taken() from None
         try:
             yield
         finally:
             lock.release()
+
+    def taken(self) -> InputError:
+        return InputError(f"{self.path} is being trained by another process. Stop it, or use another --name.")

@@ -31,10 +31,11 @@ class MetricsLog:
         """Continue from a checkpoint. Rows written after it describe work that will be done again."""
         kept = (row for row in read_metrics(path) if row["step"] <= (validated if "val_loss" in row else step))
         write_text(path, "".join(map(_line, kept)))
-        self.file = path.open("ab", buffering=0)
+        self.file = path.open("ab")
 
     def write(self, record: Record) -> None:
         self.file.write(_line(record).encode())
+        self.file.flush()
 
     def sync(self) -> None:
         os.fsync(self.file.fileno())

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from homespun.errors import InputError
 from homespun.settings import llama_factory, mlx_lm, mlx_pretrain
 from homespun.settings.schema import LENGTHS, Settings
 from homespun.settings.translation import Translation
+from homespun.settings.yaml_files import read_yaml
 
 TOOLS = {"mlx-pretrain": mlx_pretrain, "LLaMA-Factory": llama_factory, "mlx-lm": mlx_lm}
 
@@ -53,32 +53,6 @@ def read_config(path: Path, overridden: Collection[str] = (), planning: bool = F
     return values
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()  # as bytes, so that the parser sees a byte-order mark
-        root, values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
-    except OSError as error:
-        raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise InputError(f"{path} is not a YAML text file.") from None
-    _refuse_repeats(path, root)
-    if not isinstance(values, dict | None):
-        raise InputError(f"{path} should hold one `setting: value` on each line.")
-    return {str(key): value for key, value in (values or {}).items()}
-
-
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
-
-
-def _refuse_repeats(path: Path, root: yaml.Node | None) -> None:
-    """YAML would silently keep the later of two values."""
-    seen = set()
-    for key, _ in root.value if isinstance(root, yaml.MappingNode) else ():
-        if str(key.value) in seen:
-            raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value} is set twice.")
-        seen.add(str(key.value))

@@ -1,12 +1,14 @@
 """Every setting, declared once. Each is a YAML key, a flag and a keyword argument."""
 
 import os
+import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from homespun import units
+from homespun.files import native
 
 LENGTHS = ("steps", "epochs", "tokens", "minutes")
 SHAPE = (
@@ -137,7 +139,7 @@ class Settings(BaseModel):
     vocab_size: int = tuned("Size of the BPE to train.", gt=256)
     special_tokens: Words = setting([], "The tokenizer's bos, eos, pad and others, as in bos=<s>,eos=</s>.")
 
-    steps: int | None = setting(None, "Length of the run in optimizer updates.", gt=0)
+    steps: Count | None = setting(None, "Length of the run in optimizer updates.", gt=0)
     epochs: float | None = setting(None, "Length in passes over the data. The default length is one.", gt=0)
     tokens: Count | None = setting(None, "Length in tokens, such as 200M.", gt=0)
     minutes: float | None = setting(None, "Length in minutes; the schedule follows the clock.", gt=0)
@@ -216,17 +218,30 @@ class Settings(BaseModel):
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             # YAML reads `on` and `off` as booleans. As words they also fail where a number belongs.
             return "on" if value else "off"
+        if isinstance(value, str) and get_origin(cls.model_fields[str(info.field_name)].annotation) is Literal:
+            return value.strip().lower()
         if info.field_name == "device" and isinstance(value, list):
             return ",".join(map(str, value))
         if info.field_name in ("micro_batch", "memory_limit", "eval_every", "save_every") and value == "auto":
             return None
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
+    @field_validator("data", "val_data", "model", "tokenizer", "adapter", "chat_template", "attention_code")
+    @classmethod
+    def _places(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(cls._places, value))
+        if value and min(value) < " " and not os.path.lexists(value):
+            raise ValueError("it has a control character. In YAML, put a Windows path in single quotes")
+        return value and native(value)
+
     @field_validator("name")
     @classmethod
     def _one_folder(cls, name: str) -> str:
         if name != name.strip(" .") or not name or not name.isprintable() or set(name) & set('/\\:*?"<>|'):
             raise ValueError('a name is one folder: none of / \\ : * ? " < > |, and no dot or space at either end')
+        if re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name.lower()):
+            raise ValueError("Windows keeps that name for a device")
         if len(name.encode()) > 200:
             raise ValueError("a name has at most 200 bytes")
         return name

@@ -26,7 +26,7 @@ class Run(ExitStack):
         self.recipe = resolve(given, demo=not given.data)
         self.digests = contents(self.recipe)
         self.folder = RunFolder(RUNS / self.recipe.settings.name)
-        self.resuming = False
+        self.resuming, self.vacant = False, is_vacant(self.folder.path)
         if self.recipe.base and self.recipe.base.path.resolve() == self.folder.path.resolve():
             raise InputError(
                 f"{self.folder.path} is the model to start from, so it cannot be this run too. Use another --name."
@@ -68,6 +68,8 @@ class Run(ExitStack):
         identity = job.identity(self.given, self.digests)
         self.close()  # Windows cannot move a folder in which a lock is open
         if not is_vacant(self.folder.path):
+            if self.vacant:  # it appeared while the data was being prepared
+                raise self.folder.taken()
             log.info("The old run is now %s", self.folder.set_aside())
         self.folder.create(identity, job.vocabulary)
         self.enter_context(self.folder.locked())

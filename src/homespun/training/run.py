@@ -72,6 +72,7 @@ def _train_alone(given: Settings, place: Place) -> Iterator[Tick]:
         run.claim()
         checkpoint = run.folder.checkpoints.last(*FILES) if run.resuming else None
         if checkpoint and checkpoint.progress.complete:
+            run.folder.checkpoints.rewind(checkpoint.progress.step)
             log.info("%s is already finished. Pass --overwrite to start it over.", run.folder.path)
             return
         process = Process(run.job(), device, run.folder, checkpoint)

@@ -50,7 +50,13 @@ class MlxEngine:
         self.head = f"{network.head}.weight"
         # Newton-Schulz tolerates bfloat16's rounding, but would underflow float16's range.
         self.ops = Ops(
-            mx, mx.array.astype, mx.matmul, mx.max, self.dtype if self.dtype == mx.bfloat16 else mx.float32, _in_float64
+            mx,
+            mx.array.astype,
+            mx.matmul,
+            mx.addmm,
+            mx.max,
+            self.dtype if self.dtype == mx.bfloat16 else mx.float32,
+            _in_float64,
         )
         self.trained = network.trained if optimizer else {}
         self.weights: Module = {}

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <new>
 #include <vector>
 
 #if defined(__AVX512F__)
@@ -25,6 +26,24 @@ typedef uint16_t BFloat;
 static inline Floats& at(float* p) { return *reinterpret_cast<Floats*>(p); }
 static inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 static inline int round_up(int n, int multiple) { return (n + multiple - 1) / multiple * multiple; }
+
+// Left alone, GCC loads a vector again for each product that uses it, and the loads become the limit.
+static inline Floats loaded(float* p) {
+    Floats x = at(p);
+#ifdef __AVX__
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
+// Zeros that start on a cache line, so that no vector lies across two.
+template <typename T>
+struct Aligned {
+    using value_type = T;
+    T* allocate(size_t count) { return static_cast<T*>(operator new(count * sizeof(T), std::align_val_t(64))); }
+    void deallocate(T* p, size_t) { operator delete(p, std::align_val_t(64)); }
+};
+using Buffer = std::vector<float, Aligned<float>>;
 
 static inline float read(float x) { return x; }
 static inline float read(BFloat x) {
@@ -54,11 +73,16 @@ static inline Floats power_of_two(Floats x) {
 template <int ROWS, int VECTORS, bool ADD>
 static inline void tile(float* c, const float* a, int a_row, int a_step, float* b, int width, int depth) {
     Floats sum[ROWS][VECTORS] = {};
-    for (int k = 0; k < depth; k++)
+#pragma GCC unroll 2
+    for (int k = 0; k < depth; k++) {
+        Floats row[VECTORS];
+#pragma GCC unroll 4
+        for (int n = 0; n < VECTORS; n++) row[n] = loaded(b + k * width + n * LANES);
 #pragma GCC unroll 8
         for (int m = 0; m < ROWS; m++)
 #pragma GCC unroll 4
-            for (int n = 0; n < VECTORS; n++) sum[m][n] += a[m * a_row + k * a_step] * at(b + k * width + n * LANES);
+            for (int n = 0; n < VECTORS; n++) sum[m][n] += a[m * a_row + k * a_step] * row[n];
+    }
 #pragma GCC unroll 8
     for (int m = 0; m < ROWS; m++)
 #pragma GCC unroll 4
@@ -72,12 +96,32 @@ static inline void tile(float* c, const float* a, int a_row, int a_step, float* 
 template <bool ADD>
 static inline void product(float* c, const float* a, int a_row, int a_step, float* b, int rows, int width, int depth) {
     int n = 0;
-    for (; n + QUERIES <= width; n += QUERIES)
-        for (int m = 0; m < rows; m += 4)
+    for (; n + QUERIES <= width; n += QUERIES) {
+        int m = 0;
+        for (; WIDE == 2 && m < rows / 12 * 12; m += 6)  // eight sums are too few to hide a product's latency
+            tile<6, WIDE, ADD>(c + m * width + n, a + m * a_row, a_row, a_step, b + n, width, depth);
+        for (; m < rows; m += 4)
             tile<4, WIDE, ADD>(c + m * width + n, a + m * a_row, a_row, a_step, b + n, width, depth);
+    }
     for (; n < width; n += LANES)
         for (int m = 0; m < rows; m += 8)
             tile<8, 1, ADD>(c + m * width + n, a + m * a_row, a_row, a_step, b + n, width, depth);
+}
+
+// The running softmax of FlashAttention. Adds a tile of scores, which become 2^(score - top), to `total` and `out`.
+static inline void absorb(float* scores, int count, const float* values, int dim, float* top, float* total, float* out) {
+    for (int i = 0; i < QUERIES; i += LANES) {
+        Floats high = at(top + i), sum = {};
+        for (int j = 0; j < count; j++) high = larger(high, at(scores + j * QUERIES + i));
+        for (int j = 0; j < count; j++) {
+            Floats& score = at(scores + j * QUERIES + i);
+            sum += score = power_of_two(score - high);
+        }
+        Floats shrink = power_of_two(at(top + i) - high);
+        at(top + i) = high, at(total + i) = at(total + i) * shrink + sum;
+        for (int d = 0; d < dim; d++) at(out + d * QUERIES + i) *= shrink;
+    }
+    product<true>(out, values, 1, dim, scores, dim, QUERIES, count);
 }
 
 struct Problem {
@@ -93,7 +137,7 @@ struct Head {
     const Problem& p;
     int start, length, head, kv_head, dim;  // dim is padded with zeros
     float scale;
-    std::vector<float> keys, values, query_columns;
+    Buffer keys, values, query_columns;
     alignas(64) float scores[KEYS * QUERIES];
 
     Head(const Problem& p, int sequence, int head)
@@ -142,24 +186,13 @@ struct Head {
     }
 
     void forward() {
-        std::vector<float> out(dim * QUERIES);
+        Buffer out(dim * QUERIES);
         for (int first = 0; first < length; first += QUERIES) {
             float top[QUERIES], total[QUERIES] = {};
             std::fill_n(top, QUERIES, MASKED / 2);
             std::fill(out.begin(), out.end(), 0.f);
             each_tile(first, [&](int key, int count) {
-                for (int i = 0; i < QUERIES; i += LANES) {  // the running softmax of FlashAttention
-                    Floats high = at(top + i), sum = {};
-                    for (int j = 0; j < count; j++) high = larger(high, at(scores + j * QUERIES + i));
-                    for (int j = 0; j < count; j++) {
-                        Floats& score = at(scores + j * QUERIES + i);
-                        sum += score = power_of_two(score - high);
-                    }
-                    Floats shrink = power_of_two(at(top + i) - high);
-                    at(top + i) = high, at(total + i) = at(total + i) * shrink + sum;
-                    for (int d = 0; d < dim; d++) at(&out[d * QUERIES + i]) *= shrink;
-                }
-                product<true>(out.data(), &values[key * dim], 1, dim, scores, dim, QUERIES, count);
+                absorb(scores, count, &values[key * dim], dim, top, total, out.data());
             });
             for (int i = 0; i < std::min(QUERIES, length - first); i++) {
                 T* to = row(p.out, first + i);
@@ -172,8 +205,8 @@ struct Head {
 
     // grad_k and grad_v have a row for each query head; the caller sums each group.
     void backward() {
-        std::vector<float> grad_keys(keys.size()), grad_values(keys.size());
-        std::vector<float> queries(QUERIES * dim), grads(queries), grad_columns(queries), grad_queries(queries);
+        Buffer grad_keys(keys.size()), grad_values(keys.size());
+        Buffer queries(QUERIES * dim), grads(queries), grad_columns(queries), grad_queries(queries);
         alignas(64) float grad_scores[KEYS * QUERIES];
         for (int first = 0; first < length; first += QUERIES) {
             int rows = std::min(QUERIES, length - first);
@@ -226,7 +259,7 @@ template <typename T>
 static void all_rows(T* logits, const int64_t* targets, float* losses, int rows, int size, int threads) {
 #pragma omp parallel num_threads(threads)
     {
-        std::vector<float> scratch(round_up(size, LANES));
+        Buffer scratch(round_up(size, LANES));
         float* p = scratch.data();
 #pragma omp for
         for (int r = 0; r < rows; r++) {
@@ -251,6 +284,66 @@ static void all_rows(T* logits, const int64_t* targets, float* losses, int rows,
 extern "C" void cross_entropy(void* logits, const int64_t* targets, float* losses, int rows, int size, int bfloat, int threads) {
     bfloat ? all_rows(static_cast<BFloat*>(logits), targets, losses, rows, size, threads)
            : all_rows(static_cast<float*>(logits), targets, losses, rows, size, threads);
+}
+
+// A narrow head, its loss and both gradients. Logits would cost more to move than to compute, so each tile is used
+// while it is in the cache: the gradient by `hidden` is attention over the head's rows. `held` has room for the
+// logits of `rows` rounded up to QUERIES. `size` is a multiple of KEYS, and `dim` of QUERIES.
+extern "C" void narrow_head(const float* hidden, const float* head, const int64_t* targets, const float* scales,
+                            float* held, float* losses, float* grad_hidden, float* grad_head, int rows, int size,
+                            int dim, int threads) {
+    int padded = round_up(rows, QUERIES);
+    Buffer tops(size / KEYS * padded), log_sums(padded), gains(padded), panels(padded * dim);
+#pragma omp parallel num_threads(threads)
+    {
+        Buffer columns(dim * QUERIES), out(dim * QUERIES), grad_logits(KEYS * padded);
+        alignas(64) float sums[KEYS * QUERIES];
+#pragma omp for schedule(dynamic)
+        for (int first = 0; first < rows; first += QUERIES) {
+            int count = std::min(QUERIES, rows - first);
+            float top[QUERIES], total[QUERIES] = {};
+            std::fill_n(top, QUERIES, MASKED / 2);
+            std::fill(out.begin(), out.end(), 0.f);
+            for (int i = 0; i < QUERIES; i++)
+                for (int d = 0; d < dim; d++) {
+                    float x = i < count ? hidden[(first + i) * dim + d] : 0;
+                    columns[d * QUERIES + i] = x * LOG2E;
+                    panels[d / QUERIES * QUERIES * padded + (first + i) * QUERIES + d % QUERIES] = x;
+                }
+            for (int64_t key = 0; key < size; key += KEYS) {
+                product<false>(sums, head + key * dim, dim, 1, columns.data(), KEYS, QUERIES, dim);
+                absorb(sums, KEYS, head + key * dim, dim, top, total, out.data());
+                std::copy_n(sums, KEYS * QUERIES, held + key * padded + first * KEYS);
+                std::copy_n(top, QUERIES, &tops[key / KEYS * padded + first]);
+            }
+            for (int i = 0, r = first; i < count; i++, r++) {
+                const float* chosen = head + targets[r] * dim;
+                float logit = 0;
+                for (int d = 0; d < dim; d++) {
+                    logit += hidden[r * dim + d] * chosen[d];
+                    grad_hidden[r * dim + d] = (out[d * QUERIES + i] / total[i] - chosen[d]) * scales[r];
+                }
+                log_sums[r] = top[i] + std::log2(total[i]), gains[r] = scales[r];
+                losses[r] = log_sums[r] / LOG2E - logit;
+            }
+        }
+#pragma omp for schedule(dynamic)
+        for (int64_t key = 0; key < size; key += KEYS) {
+            for (int r = 0; r < padded; r += LANES) {
+                Floats gain = power_of_two(at(&tops[key / KEYS * padded + r]) - at(&log_sums[r])) * at(&gains[r]);
+                int first = r / QUERIES * QUERIES;
+                float* from = held + key * padded + first * KEYS + r - first;
+                for (int j = 0; j < KEYS; j++) at(&grad_logits[j * padded + r]) = at(from + j * QUERIES) * gain;
+            }
+            for (int r = 0; r < rows; r++)
+                if (targets[r] / KEYS == key / KEYS) grad_logits[(targets[r] - key) * padded + r] -= scales[r];
+            for (int d = 0; d < dim; d += QUERIES) {
+                product<false>(sums, grad_logits.data(), padded, 1, &panels[d * padded], KEYS, QUERIES, rows);
+                for (int j = 0; j < KEYS; j++)
+                    for (int i = 0; i < QUERIES; i += LANES) at(grad_head + (key + j) * dim + d + i) += at(sums + j * QUERIES + i);
+            }
+        }
+    }
 }
 
 template <typename T>
@@ -280,7 +373,7 @@ extern "C" void unpack(const uint8_t* codes, const float* scales, const float* b
 extern "C" void matvec(const BFloat* weights, const float* x, float* out, int rows, int columns, int threads) {
     typedef uint32_t Pairs __attribute__((vector_size(LANES * 4), aligned(2), may_alias));
     int whole = columns / (2 * LANES) * LANES;  // pairs that fill vectors
-    std::vector<float> evens(whole), odds(whole);
+    Buffer evens(whole), odds(whole);
     for (int i = 0; i < whole; i++) evens[i] = x[2 * i], odds[i] = x[2 * i + 1];
 #pragma omp parallel for num_threads(threads)
     for (int r = 0; r < rows; r++) {

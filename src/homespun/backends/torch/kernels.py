@@ -15,11 +15,13 @@ from torch import Tensor
 
 from homespun.data.cache import cached
 from homespun.machine.devices import processor
+from homespun.units import round_up
 
 log = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+TILE = 64  # a multiple of KEYS and of QUERIES on every processor
 POINTERS = ("q", "k", "v", "out", "grad_out", "grad_q", "grad_k", "grad_v", "log_sums", "starts")
 NUMBERS = ("sequences", "heads", "kv_heads", "dim", "window", "bfloat", "threads")
 
@@ -58,6 +60,26 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     pointers = (ctypes.c_void_p(x.data_ptr()) for x in (logits, targets, losses))
     library().cross_entropy(*pointers, *logits.shape, logits.dtype == torch.bfloat16, torch.get_num_threads())
     return losses, logits
+
+
+def is_narrow(head: Tensor) -> bool:
+    size, width = head.shape
+    return head.dtype == torch.float32 and width <= 256 and not size % TILE and not width % TILE and serves(head)
+
+
+def narrow_head(
+    hidden: Tensor, head: Tensor, head_grad: Tensor, targets: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the gradient by `hidden` of the loss weighted by `scales`. The head's is added to `head_grad`."""
+    given = [x.contiguous() for x in (hidden, head, targets, scales)]
+    held, losses, grad = (
+        torch.empty(round_up(len(hidden), TILE), len(head)),
+        torch.empty(len(hidden), 1),
+        torch.empty(hidden.shape),
+    )
+    pointers = (ctypes.c_void_p(x.data_ptr()) for x in (*given, held, losses, grad, head_grad))
+    library().narrow_head(*pointers, len(hidden), *head.shape, torch.get_num_threads())
+    return losses, grad
 
 
 def unpack(codes: Tensor, scales: Tensor, biases: Tensor, columns: int, dtype: torch.dtype) -> Tensor:

@@ -52,15 +52,19 @@ def chunked_loss(
     total = hidden.new_zeros((), dtype=torch.float32)
     grads = []
     for h, target, scale in zip(hidden.split(chunk), targets.split(chunk), scales[:, None].split(chunk), strict=True):
-        logits = capped(matmul(h, head.T), cap)
-        slope = 1 - (logits / cap) ** 2 if cap else None
-        loss, grad_logits = softmax(logits, target)
-        grad_logits = grad_logits if slope is None else grad_logits.mul_(slope)
+        if head_grad is not None and not cap and kernels.is_narrow(head):
+            loss, grad = kernels.narrow_head(h, head, head_grad, target, scale)
+        else:
+            logits = capped(matmul(h, head.T), cap)
+            slope = 1 - (logits / cap) ** 2 if cap else None
+            loss, grad_logits = softmax(logits, target)
+            grad_logits = grad_logits if slope is None else grad_logits.mul_(slope)
+            grad = (matmul(grad_logits, head) * scale).to(h.dtype)
+            if head_grad is not None:
+                add_product(head_grad, grad_logits.T, (h * scale).to(h.dtype))
+            del logits, slope, grad_logits  # before the next chunk's logits are made
         total += (loss * (scale != 0)).sum()
-        grads.append((matmul(grad_logits, head) * scale).to(h.dtype))
-        if head_grad is not None:
-            add_product(head_grad, grad_logits.T, (h * scale).to(h.dtype))
-        del logits, slope, grad_logits  # before the next chunk's logits are made
+        grads.append(grad)
     return total, torch.cat(grads)
 
 

@@ -1,6 +1,6 @@
 """Matrix products by the faster of PyTorch's two CPU libraries.
 
-Float32 goes to MKL, which on AMD processors leaves the widest instructions unused; oneDNN is twice as fast there.
+Float32 goes to MKL, which leaves AVX-512 unused on AMD processors; oneDNN is twice as fast on those that have it.
 """
 
 import os
@@ -17,12 +17,12 @@ from homespun.machine.devices import processor
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "96")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "96")
 
-PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in processor()[0]
+PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in processor()[0] and "avx512f" in processor()[1]
 SMALL = 32  # below this side, oneDNN's reordering costs more than it gains
 
 
 def _use_onednn(a: Tensor, b: Tensor) -> bool:
-    return PREFER_ONEDNN and a.is_cpu and a.dtype == torch.float32 and a.shape[0] >= SMALL and min(b.shape) >= SMALL
+    return PREFER_ONEDNN and a.is_cpu and a.dtype == torch.float32 and a.ndim == 2 and min(len(a), *b.shape) >= SMALL
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -33,6 +33,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_contiguous() and b.numel() < a.numel():  # the first operand gets copied, so let it be the smaller
         return product(b.T, a).T
     return product(a, b.T)
+
+
+def addmm(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    """`beta * c + alpha * a @ b`, for matrices or stacks of them."""
+    if _use_onednn(a, b):
+        return beta * c + alpha * matmul(a, b)
+    return (torch.addmm if a.ndim == 2 else torch.baddbmm)(c, a, b, beta=beta, alpha=alpha)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

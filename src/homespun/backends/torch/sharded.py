@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from homespun.backends.engine import Tactics, frozen_type
 from homespun.backends.torch.decoder import Block
 from homespun.backends.torch.engine import TorchEngine, to_numpy
-from homespun.backends.torch.update import Updater
+from homespun.backends.torch.update import Updater, alike
 from homespun.machine.devices import Device
 from homespun.model.network import Network, by_module
 from homespun.model.specs import Spec
@@ -55,6 +55,7 @@ class ShardedUpdater(Updater):
             for name, spec in specs.items()
         }
         super().__init__(optimizer, local, device, dtype)
+        self.alike = alike(specs)  # by whole shapes, so that every process gathers in the same order
 
     def norm(self) -> Tensor:
         squares = [

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from homespun.backends.torch.compiling import compiled
-from homespun.backends.torch.matmul import matmul
+from homespun.backends.torch.matmul import addmm, matmul
 from homespun.model.specs import Spec
 from homespun.optim.rules import FOR_MATRICES, Optimizer, Rates
 from homespun.optim.storage import Ops
+
+STACK = 2**18  # Muon takes small matrices of one shape together, up to this many weights
 
 
 class Updater:
@@ -20,7 +22,13 @@ class Updater:
         self.optimizer, self.specs, self.device = optimizer, specs, device
         # Newton-Schulz tolerates bfloat16's rounding, but would underflow float16's range.
         self.ops = Ops(
-            torch, Tensor.to, matmul, torch.amax, dtype if dtype == torch.bfloat16 else torch.float32, _in_float64
+            torch,
+            Tensor.to,
+            matmul,
+            addmm,
+            torch.amax,
+            dtype if dtype == torch.bfloat16 else torch.float32,
+            _in_float64,
         )
         # One buffer for all gradients of a type: zeroing it and taking its norm are then a few kernels.
         self.buffers: list[Tensor] = []
@@ -34,6 +42,7 @@ class Updater:
             name: {slot: self._zeros(*layout) for slot, layout in optimizer.state(spec).items()}
             for name, spec in specs.items()
         }
+        self.alike = alike(specs)
 
     def norm(self) -> Tensor:
         # In pieces, because the CPU kernel's single running sum loses digits over millions of values.
@@ -55,26 +64,30 @@ class Updater:
             weight, new = update(self.ops, spec, weight, grad, dict(zip(slots, state, strict=True)), as_arrays, refresh)
             return [weight, *(new[slot] for slot in slots)]
 
-        fused: dict[float, list[str]] = {}
-        for name, spec in self.specs.items():
-            state = self.state[name]
-            if self.optimizer.rule(spec) == "adamw" and state.keys() == {"mean", "square"}:
-                fused.setdefault(self.optimizer.decay(spec), []).append(name)
-                continue
-            tensors = (weights[name].detach(), self.grads[name], *state.values())
-            if (
-                self.optimizer.rule(spec) not in FOR_MATRICES
-            ):  # a few rows at a time, so that float32 temporaries stay small
+        def tensors(name: str) -> tuple[Tensor, ...]:
+            return weights[name].detach(), self.grads[name], *self.state[name].values()
+
+        for spec, names in self.alike.items():
+            slots, rule = self.state[names[0]].keys(), self.optimizer.rule(spec)
+            if rule == "adamw" and slots == {"mean", "square"}:
+                self._fused_adamw([weights[name] for name in names], names, spec, rates, as_arrays.count)
+            elif rule not in FOR_MATRICES:  # a few rows at a time, so that float32 temporaries stay small
                 rows = (2**18 if self.device.type == "cpu" else 2**24) // spec.dims[-1] + 1
-                for slab in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-                    for old, new in zip((slab[0], *slab[2:]), updated(spec, state, *slab), strict=True):
-                        old.copy_(new)
+                for name in names:
+                    for slab in zip(*(tensor.split(rows) for tensor in tensors(name)), strict=True):
+                        torch._foreach_copy_([slab[0], *slab[2:]], updated(spec, slots, *slab))
             else:
-                wholes = (self.whole(name, tensor) for tensor in tensors)
-                for old, new in zip((tensors[0], *tensors[2:]), updated(spec, state, *wholes), strict=True):
-                    old.copy_(self.mine(name, new))
-        for decay, names in fused.items():
-            self._fused_adamw([weights[name] for name in names], names, decay, rates, as_arrays.count)
+                count = max(STACK // spec.size, 1) if slots == {"momentum"} else 1
+                for group in (names[start : start + count] for start in range(0, len(names), count)):
+                    wholes = [[self.whole(name, tensor) for tensor in tensors(name)] for name in group]
+                    if len(group) == 1:
+                        results = [updated(spec, slots, *wholes[0])]
+                    else:
+                        stacks = updated(spec, slots, *map(torch.stack, zip(*wholes, strict=True)))
+                        results = [[stack[place] for stack in stacks] for place in range(len(group))]
+                    for name, news in zip(group, results, strict=True):
+                        weight, _, *state = tensors(name)
+                        torch._foreach_copy_([weight, *state], [self.mine(name, new) for new in news])
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         """A tensor of the weight `name`, with the rows that other processes hold."""
@@ -86,7 +99,7 @@ class Updater:
     def _zeros(self, dims: tuple[int, ...], kind: str) -> Tensor:
         return torch.zeros(dims, dtype=getattr(torch, kind), device=self.device)
 
-    def _fused_adamw(self, weights: list[Tensor], names: list[str], decay: float, rates: Rates, count: Tensor) -> None:
+    def _fused_adamw(self, weights: list[Tensor], names: list[str], spec: Spec, rates: Rates, count: Tensor) -> None:
         """PyTorch's kernel stands in for the rule: it updates in place, with no temporaries."""
         grads = [self.grads[name] for name in names]
         if rates.grad_scale != 1:
@@ -97,11 +110,18 @@ class Updater:
             lr=rates.lr,
             beta1=self.optimizer.beta1,
             beta2=self.optimizer.beta2,
-            weight_decay=decay,
+            weight_decay=self.optimizer.decay(spec),
             eps=self.optimizer.eps,
             amsgrad=False,
             maximize=False,
         )
+
+
+def alike(specs: dict[str, Spec]) -> dict[Spec, list[str]]:
+    groups: dict[Spec, list[str]] = {}
+    for name, spec in specs.items():
+        groups.setdefault(spec, []).append(name)
+    return groups
 
 
 def _in_float64(function: Callable[[Any, Tensor], Tensor], x: Tensor) -> Tensor:
