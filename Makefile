@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo setup test lint
+.PHONY: demo setup test lint docs
 
 demo: .venv/.plain
 	$(BIN)/homespun train
@@ -16,6 +16,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python docs/settings_page.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

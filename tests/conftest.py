@@ -1,4 +1,6 @@
+import inspect
 import os
+import re
 
 # Tiny models gain nothing from threads, and test processes share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -16,6 +18,9 @@ if installed("mlx"):
 
 
 def pytest_runtest_setup(item):
+    used = f"{inspect.getsource(item.function)} {getattr(item, 'callspec', '')}"
+    if not installed("mlx") and re.search(r"mlx:cpu|import mlx|from mlx|mlx_lm\b|mlx\.launch|\bmx\.|in CPUS", used):
+        pytest.skip("needs MLX, which Windows lacks")
     for marker, device in (("cuda", "cuda:0"), ("metal", "mlx")):
         if item.get_closest_marker(marker):
             try:

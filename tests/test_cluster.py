@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from chat_support import tune, write_chats, write_model
-from support import TINY, checkpoint, column, flags, start, tensors, train, wait_for_step, write_corpus
+from support import TINY, checkpoint, column, flags, posix, start, tensors, train, wait_for_step, write_corpus
 
 import homespun
 from homespun.cluster import layout
@@ -150,13 +150,14 @@ def test_a_mismatch_is_named_on_every_machine(launch):
     assert not Path("runs/run").exists()
 
 
-@pytest.mark.parametrize(("fault", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "is frozen")])
+@posix
+@pytest.mark.parametrize(("fault", "cause"), [("SIGKILL", "died"), ("SIGSTOP", "is frozen")])
 @pytest.mark.parametrize("devices", ["mlx:cpu,mlx:cpu", "cpu,cpu"])
 def test_a_lost_process_is_named_and_the_run_ends_as_if_unbroken(fault, cause, devices, launch):
     process = launch(**LONG | {"device": devices}, peer_timeout=6)
     wait_for_step(process, 25)
     before = workers(process)
-    before[1].send_signal(fault)
+    before[1].send_signal(getattr(signal, fault))
     err = ended(process)
     assert "process 1 (" in err and cause in err and "Resuming from step" in err
     assert not any(worker.is_running() for worker in before)
@@ -196,6 +197,7 @@ def test_a_frozen_machine_is_named_and_restarts_are_bounded(launch):
     assert "host 0" in err and "has not answered" in err and "Giving up" in err
 
 
+@posix
 def test_ctrl_c_saves_leaves_nothing_and_one_device_resumes(launch):
     process = launch(**LONG | {"device": "mlx:cpu,mlx:cpu", "save_every": None})
     wait_for_step(process, 12)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import TINY, flags, start
+from support import QUICK, TINY, flags, start
 
 import homespun
 from homespun.cli.terminal import plain
@@ -102,7 +102,7 @@ def test_help_imports_no_framework():
 
 def test_a_closed_pipe_or_an_old_code_page_cannot_kill_a_run():
     process = start(
-        "train", *flags(**TINY | {"device": "mlx:cpu"}, name="🧶"), env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+        "train", *flags(**TINY | {"device": QUICK}, name="🧶"), env=os.environ | {"PYTHONIOENCODING": "cp1252"}
     )
     process.stderr.close()
     assert "Trained" in process.stdout.read()

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from support import CPUS, TINY, column, flags, start, train, wait_for_step
+from support import CPUS, TINY, column, flags, posix, start, train, wait_for_step
 
 import homespun
 from homespun.diagnosis import machines
@@ -146,6 +146,7 @@ def test_a_run_accounts_for_its_time(device, cli):
     assert "Ceiling" in cli("doctor", "run")[1]
 
 
+@posix
 def test_a_suspended_live_run():
     process = start("train", *flags(**TINY | {"device": "mlx:cpu", "steps": 10**5}, name="run"))
     try:

@@ -4,8 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import mlx.core as mx
-import mlx_lm
 import numpy as np
 import peft
 import pytest
@@ -30,12 +28,16 @@ import homespun
 from homespun.backends.engine import Tactics, open_engine
 from homespun.backends.torch.compiling import can_compile
 from homespun.data.batches import Batch, into_passes, trained_tokens
-from homespun.machine.devices import find_device
+from homespun.machine.devices import find_device, installed
 from homespun.model.packing import Packing, pack, unpack
 from homespun.planning.inference import load_engine
 from homespun.runs.models import open_model
 from homespun.settings.schema import Settings
 from homespun.training.job import prepare, resolve
+
+if installed("mlx"):
+    import mlx.core as mx
+    import mlx_lm
 
 IDS = list(range(40, 90))
 METHODS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from chat_support import write_chats, write_model
-from support import start
+from support import QUICK, start
 
 COMMIT = "a" * 40
 
@@ -55,7 +55,7 @@ def hub(tmp_path):
         env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
 
         def run(*arguments):
-            process = start(*arguments, "--device", "mlx:cpu", env=env | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+            process = start(*arguments, "--device", QUICK, env=env | {"HF_HUB_DISABLE_TELEMETRY": "1"})
             err = process.communicate()[1]
             return process.returncode, err
 

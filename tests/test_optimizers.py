@@ -68,11 +68,14 @@ def float64_shampoo(weight, grad, state, lr, decay):
 def test_updates_equal_an_independent_computation(name, device):
     model = reference_model()
     options = {"nesterov": name != "sgd", "average": 0.6 * (name in ("adam", "muon")), "shampoo": Shampoo(24, 2, 2)}
+    options["embedding_lr_ratio"] = ratio = 1 if name == "lion" else 1.5
     engine = engine_for(model, device, Optimizer(name.replace("nesterov", "sgd"), 0.3, 0.8, 0.9, **options))
     weights = dict(model.double().named_parameters())
     rule = {"muon": float64_muon, "lion": float64_lion, "shampoo": float64_shampoo}.get(name)
     by_rule = {key: {} for key in weights if rule and ("_proj" in key or name == "lion")}
     groups = [{"params": [w], "weight_decay": 0.3 * (w.ndim > 1)} for key, w in weights.items() if key not in by_rule]
+    for group in (group for group in groups if len(group["params"][0]) == 300):  # the embedding and the head
+        group["lr"] = 0.01 * ratio
     groups = groups or [torch.zeros(1)]
     if name in ("sgd", "nesterov"):
         theirs = torch.optim.SGD(groups, lr=0.01, momentum=0.95, nesterov=name == "nesterov")

@@ -2,7 +2,6 @@
 
 import errno
 import math
-import shutil
 import signal
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 from support import (
     CPUS,
+    QUICK,
     TINY,
     assert_same_run,
     checkpoint,
@@ -17,6 +17,7 @@ from support import (
     flags,
     interrupt,
     metrics,
+    posix,
     start,
     train,
     wait_for_step,
@@ -70,9 +71,10 @@ def test_resumes_on_the_other_back_end(first, second):
     np.testing.assert_allclose(column(), column("unbroken"), atol=1e-4)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_real_signals(number):
-    settings = {"steps": 120, "save_every": 7, "device": "mlx:cpu"}
+@posix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_real_signals(name):
+    number, settings = getattr(signal, name), {"steps": 120, "save_every": 7, "device": QUICK}
     process = start("train", *flags(**TINY | settings, name="run"))
     wait_for_step(process, 30)
     process.send_signal(signal.SIGSTOP)
@@ -112,7 +114,7 @@ def test_a_resume_keeps_the_defaults_it_began_with(monkeypatch):
 
     train("unbroken")
     interrupt(3)
-    monkeypatch.setattr("homespun.training.job.pretraining_defaults", lambda s: pretraining_defaults(s) | {"lr": 1.0})
+    monkeypatch.setattr("homespun.training.job.pretraining_defaults", lambda *s: pretraining_defaults(*s) | {"lr": 1.0})
     train()
     assert_same_run("unbroken", "run")
 
@@ -215,28 +217,3 @@ def test_lengths():
     assert train("tokens", steps=None, tokens="1k").steps == 8
     one, three = train("one", steps=None, batch_size=1), train("three", steps=None, batch_size=1, epochs=3)
     assert three.steps == 3 * one.steps > 30
-
-
-def test_a_newer_format_is_refused():
-    train()
-    shutil.copytree("runs/run", "elsewhere")
-    path = Path("elsewhere/run.json")
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
-    with pytest.raises(homespun.InputError, match="Upgrade"):
-        homespun.generate("elsewhere")
-
-
-EFFECTS = {
-    **{"layers": 1, "width": 16, "mlp_width": 32, "heads": 2, "kv_heads": 1, "tie_embeddings": False},
-    **{"attention_bias": True, "mlp_bias": True, "rope_theta": 50, "vocab_size": 270, "seq_len": 16, "batch_size": 2},
-    **{"optimizer": "adamw", "lr": 0.05, "schedule": "constant", "warmup": 4, "min_lr_ratio": 0.5, "weight_decay": 5},
-    **{"beta1": 0.5, "beta2": 0.5, "grad_clip": 0, "seed": 1, "val_tokens": 9},
-}
-
-
-@pytest.mark.parametrize("device", CPUS)
-def test_each_setting_has_an_effect(device):
-    usual = train(device=device).val_loss
-    changes = [{key: value} for key, value in EFFECTS.items()] + [{"rope_scaling": "yarn", "rope_factor": 2}]
-    for index, change in enumerate(changes):
-        assert train(f"changed-{index}", device=device, **change).val_loss != usual, change

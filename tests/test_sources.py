@@ -94,6 +94,11 @@ def test_a_hub_dataset_is_fetched_up_to_its_budget_through_faults(hub, monkeypat
     assert hub.sent < 0.75 * len(FILES["sample/b.parquet"])
 
 
+def test_hub_tokens_bounds_the_download(hub):
+    read = [homespun.preview(data="hf:owner/web:sample", tokenizer="bytes", hub_tokens=n).read for n in (1000, 4000)]
+    assert read == [5, 20]
+
+
 def test_a_run_on_a_hub_dataset_resumes_offline(hub):
     settings = {
         "name": None,

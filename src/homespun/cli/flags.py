@@ -7,24 +7,10 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Group, Parameter
 
 from homespun.settings.mlx_lm import ALIASES
-from homespun.settings.schema import Request
+from homespun.settings.schema import GROUPS, Request
 
 F = TypeVar("F", bound=Callable[..., Any])
 Json = Annotated[bool, Parameter(help="Print the result as one JSON object.", negative=())]
-
-# The first setting of each group in the help.
-GROUPS = {
-    "name": "Model",
-    "attention_mask": "Attention",
-    "method": "Fine-tuning",
-    "image_max_pixels": "Images",
-    "data": "Data",
-    "steps": "Length",
-    "optimizer": "Optimizer",
-    "device": "Machine",
-    "hosts": "Cluster",
-    "overwrite": "Run",
-}
 
 
 def with_settings(command: F) -> F:

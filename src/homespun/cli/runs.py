@@ -18,11 +18,13 @@ def train(*, json: Json = False, **settings: Any) -> None:
     given = read_settings(settings)
 
     from homespun.cli.progress import show_progress
+    from homespun.cli.witness import witnessed
     from homespun.runs.folder import RUNS, RunFolder
     from homespun.training.job import run_name
     from homespun.training.run import run_training, summary
 
-    show_progress(run_training(given))
+    with witnessed():
+        show_progress(run_training(given))
     folder = RunFolder(RUNS / run_name(given))
     result = summary(folder)
     if json:

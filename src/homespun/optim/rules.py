@@ -42,6 +42,7 @@ class Optimizer:
     nesterov: bool = True
     average: float = 0.0
     shampoo: Shampoo = field(default_factory=Shampoo)
+    embedding_lr_ratio: float = 1.0
 
     @classmethod
     def of(cls, s: Settings) -> "Optimizer":
@@ -55,6 +56,7 @@ class Optimizer:
             nesterov=nesterov if s.nesterov is None else s.nesterov,
             average=s.average,
             shampoo=Shampoo(s.shampoo_block, s.shampoo_every, s.shampoo_start),
+            embedding_lr_ratio=s.embedding_lr_ratio,
         )
 
     def rule(self, spec: Spec) -> str:
@@ -63,6 +65,9 @@ class Optimizer:
     def refreshes(self, count: int) -> bool:
         """Whether this update computes matrix roots, which no framework compiles."""
         return self.name == "shampoo" and self.shampoo.refreshes(count)
+
+    def rate(self, spec: Spec, lr: Any) -> Any:
+        return lr * self.embedding_lr_ratio if spec.role in ("embedding", "head") else lr
 
     def decay(self, spec: Spec) -> float:
         return self.weight_decay if spec.role not in ("norm", "bias") else 0.0
@@ -101,7 +106,8 @@ class Optimizer:
                 ops, grad, new["mean"], direction, state, self.beta2, refresh, rates.count
             )
             new |= more
-        weight = weight * (1 - rates.lr * decay) - rates.lr * direction
+        lr = self.rate(spec, rates.lr)
+        weight = weight * (1 - lr * decay) - lr * direction
         if self.average:  # corrected for starting from zero, like Adam's moments
             share = (1 - self.average) / (1 - self.average**rates.count)
             new["average"] = state["average"] + share * (weight - state["average"])

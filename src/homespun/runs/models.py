@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -140,11 +140,12 @@ def open_base(identity: Identity, trusted: bool = False) -> Model:
     assert identity.base
     name, version = identity.base["name"], identity.base["version"]
     try:
-        model = (
-            _find_model(name, version or "last", trusted)
-            if Path(name).is_absolute()
-            else _from_folder(name, version, trusted)
-        )
+        if parts := PureWindowsPath(name).parts if PureWindowsPath(name).root else ():
+            # A project that has moved has it under the current folder, by the end of its old path.
+            places = (Path(name), *(Path(*parts[start:]).absolute() for start in range(1, len(parts))))
+            model = _find_model(str(next(filter(Path.exists, places), name)), version or "last", trusted)
+        else:
+            model = _from_folder(name, version, trusted)
         if model.key != identity.base["key"]:
             raise InputError("its weights have changed.")
     except InputError as error:

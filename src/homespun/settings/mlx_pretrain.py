@@ -168,6 +168,7 @@ def _optimizer(file: Translation) -> None:
     if name in ("sgd", "muon"):
         file.copy({f"{OPTIM}.momentum": "momentum", f"{OPTIM}.nesterov": "nesterov"})
     if name == "muon":
+        file.put(f"{OPTIM}.optimizer", "one rate for all tensors", embedding_lr_ratio=1.0)
         file.choose(f"{OPTIM}.ns_steps", {5: None}, 5)
         file.note("as in Homespun", f"{OPTIM}.ns_steps")
     if name == "shampoo":

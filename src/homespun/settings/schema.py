@@ -34,6 +34,19 @@ PACE = ("eval_every", "save_every", "sample_prompts", "peer_timeout", "restarts"
 ACTIONS = ("overwrite", "force", "trust_remote_code")
 VISION = ("image_max_pixels", "train_vision", "image_cache")
 SHAMPOO = ("shampoo_block", "shampoo_every", "shampoo_start")
+# The first setting of each group in the help and the manual.
+GROUPS = {
+    "name": "Model",
+    "attention_mask": "Attention",
+    "method": "Fine-tuning",
+    "image_max_pixels": "Images",
+    "data": "Data",
+    "steps": "Length",
+    "optimizer": "Optimizer",
+    "device": "Machine",
+    "hosts": "Cluster",
+    "overwrite": "Run",
+}
 
 
 def _texts(value: Any) -> Any:
@@ -155,6 +168,9 @@ class Settings(BaseModel):
         "muon, shampoo, adamw, adam, lion or sgd. The first two leave all but the hidden matrices to AdamW."
     )
     lr: float = tuned("Peak learning rate, on AdamW's scale for Muon and Shampoo too.", gt=0)
+    embedding_lr_ratio: float = setting(
+        1.0, "The rate of the embedding and the head, as a multiple of lr. Pretraining with Muon takes 2.", gt=0
+    )
     lr_sweep: Numbers = setting([], "LOWEST,HIGHEST,STEPS: sweep these rates first, and train at the one suggested.")
     schedule: Literal["cosine", "linear", "constant", "wsd", "rising"] = tuned(
         "cosine, linear, constant or wsd, which holds and then decays. rising is the sweep of find-lr."
@@ -162,10 +178,14 @@ class Settings(BaseModel):
     warmup: float = tuned("Steps of warm-up, or a share of the run if below 1.", ge=0)
     min_lr_ratio: float = setting(0.02, "The last step's rate, as a share of lr.", ge=0, le=1)
     weight_decay: float = tuned("Weight decay, on matrices only. adam and sgd add it to the gradient.", ge=0)
-    beta1: float = setting(0.9, "Decay of AdamW's first moment.", ge=0, lt=1)
+    beta1: float = setting(
+        0.9, "Decay of AdamW's first moment. Pretraining with Muon sets it by the run's length.", ge=0, lt=1
+    )
     beta2: float = tuned("Decay of AdamW's second moment.", ge=0, lt=1)
     eps: float = setting(1e-8, "Added to the root of the second moment.", gt=0)
-    momentum: float | None = setting(None, "Of Muon (default 0.95) and SGD (0.9).", ge=0, lt=1)
+    momentum: float | None = setting(
+        None, "Of SGD (default 0.9) and Muon (0.85 to 0.95, by the length of the run).", ge=0, lt=1
+    )
     nesterov: bool | None = setting(None, "Look ahead along the momentum. Default: on for Muon, off for SGD.")
     shampoo_block: int = setting(256, "The longest side of a block with its own preconditioners.", ge=2)
     shampoo_every: int = setting(20, "Steps between computations of Shampoo's matrix roots.", gt=0)

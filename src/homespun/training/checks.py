@@ -19,6 +19,8 @@ def check_settings(given: Settings, settings: Settings) -> None:
     refuse_unused(given, (*unused, *(("eps",) if name in ("lion", "sgd") else ())), f"optimizer is {name}")
     if name == "sgd" and (settings.beta1, settings.beta2) not in ((0.9, 0.95), (0.9, 0.99)):
         raise InputError("beta1 and beta2 would have no effect: optimizer is sgd. It has momentum.")
+    if settings.method != "full":
+        refuse_unused(given, ("embedding_lr_ratio",), f"{settings.method} does not train the embedding")
     if not settings.patience:
         refuse_unused(given, ("min_delta",), "patience is not set")
     if "wandb" not in settings.track:

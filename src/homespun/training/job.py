@@ -30,7 +30,7 @@ from homespun.runs.adapters import Adapter
 from homespun.runs.folder import Identity, RunFolder
 from homespun.runs.models import Model, open_model
 from homespun.runs.published import stop_ids
-from homespun.settings.presets import DEMO, PRESETS, pretraining_defaults
+from homespun.settings.presets import DEMO, PRESETS, SHORT_AND_LONG, pretraining_defaults, scratch_defaults
 from homespun.settings.schema import ADAPTER, LENGTHS, VISION, Settings
 from homespun.tensors import Array
 from homespun.training.averaging import exchanged
@@ -143,7 +143,7 @@ def resolve(given: Settings, demo: bool = False, base: Model | None = None) -> R
         )
     else:
         refuse_unused(given, (*ADAPTER, "quant_bits"), f"{given.model} is pretrained in full")
-        defaults = defaults or pretraining_defaults(given.but(**chosen))
+        defaults = defaults or pretraining_defaults(given.but(**length | chosen))
     # Absolute, so that config.yaml repeats the run from any folder.
     places: dict[str, Any] = {
         key: [each if is_remote(each) else _absolute(each) for each in inputs[key]] for key in inputs
@@ -235,6 +235,9 @@ def prepare(recipe: Recipe, resumed: RunFolder | None = None, weights: bool = Tr
         ]
         train = as_mixture(train, totals[1:], settings)
     train, val = split_off_validation(require_rows(train, "data"), val, vocabulary, settings.val_tokens)
+    if settings.epochs and not (base or resumed):
+        settings = _for_length(recipe, settings, work.network.shape, settings.epochs * train.tokens)
+        work = replace(work, optimizer=Optimizer.of(settings), batch_size=settings.batch_size)
     work = work.on(train, val)
     if settings.epochs or settings.tokens:
         epochs = settings.epochs or (settings.tokens or 0) / train.tokens
@@ -243,6 +246,18 @@ def prepare(recipe: Recipe, resumed: RunFolder | None = None, weights: bool = Tr
     if settings.start_step >= (work.steps or math.inf):
         raise InputError(f"start_step is {settings.start_step}, and the whole run has {work.steps} steps.")
     return Job(settings, base, config, work, vocabulary, train, val)
+
+
+def _for_length(recipe: Recipe, settings: Settings, shape: Shape, tokens: float) -> Settings:
+    """Some defaults follow from the run's length, which in epochs is known only now."""
+    given = recipe.given.but(seq_len=settings.seq_len)
+    defaults = (
+        scratch_defaults(given, shape.width, shape.context, tokens)
+        if recipe.blueprint
+        else pretraining_defaults(given, tokens)
+    )
+    keys = {"batch_size", *SHORT_AND_LONG} & defaults.keys() - recipe.given.model_fields_set
+    return settings.but(**{key: defaults[key] for key in keys}) if recipe.given.data else settings
 
 
 def job_vocabulary(recipe: Recipe, weights: bool = True) -> Vocabulary:

@@ -48,11 +48,11 @@ class Run(ExitStack):
     def attach(self) -> None:
         """Go on with the run in the folder, if the command agrees with it."""
         identity = self.folder.identity()
-        base = (
-            open_base(identity, self.given.trust_remote_code)
-            if identity.lora and identity.settings["model"] == self.recipe.settings.model
-            else self.recipe.base
-        )
+        base, model = self.recipe.base, self.recipe.settings.model
+        if identity.settings["model"] == model:
+            base = open_base(identity, self.given.trust_remote_code) if identity.lora else base
+        elif identity.base and base and base.key == identity.base["key"]:  # the same weights, in another place
+            identity = replace(identity, settings=identity.settings | {"model": model})
         self.recipe, self.resuming = replace(self.recipe, settings=self._continued(identity), base=base), True
 
     def job(self) -> Job:

@@ -107,7 +107,7 @@ class Updater:
         means, squares = ([self.state[name][slot] for name in names] for slot in ("mean", "square"))
         torch._fused_adamw_(
             *(weights, grads, means, squares, [], [count] * len(names)),
-            lr=rates.lr,
+            lr=self.optimizer.rate(spec, rates.lr),
             beta1=self.optimizer.beta1,
             beta2=self.optimizer.beta2,
             weight_decay=self.optimizer.decay(spec),

@@ -1,0 +1,9 @@
+# LoRA on a small chat model, which answers a question at each validation.
+#
+#   homespun train --config recipes/chat-lora.yaml --data chats.jsonl
+name: chat-lora
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+lora_rank: 16
+seq_len: 1024
+epochs: 1
+sample_prompts: What is a loom for?

@@ -1,0 +1,147 @@
+"""Every setting has an effect, and a test that shows it."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from support import CPUS, column, train
+
+import homespun
+from homespun.settings.schema import Settings
+from homespun.training.job import prepare, resolve
+
+ROOT = Path(__file__).parents[1]
+# Each changes the result of a tiny run, on each back end.
+ALONE = {
+    **{"layers": 1, "width": 16, "mlp_width": 32, "heads": 2, "kv_heads": 1, "tie_embeddings": False, "head_dim": 4},
+    **{"attention_bias": True, "mlp_bias": True, "rope_theta": 50, "norm_eps": 0.1, "vocab_size": 270, "seq_len": 16},
+    **{"optimizer": "adamw", "lr": 0.05, "schedule": "constant", "warmup": 4, "min_lr_ratio": 0.5, "weight_decay": 5},
+    **{"beta1": 0.5, "beta2": 0.5, "eps": 0.01, "momentum": 0.1, "nesterov": False, "grad_clip": 0, "average": 0.5},
+    **{
+        "embedding_lr_ratio": 4,
+        "seed": 1,
+        "val_tokens": 9,
+        "batch_size": 2,
+        "steps": 3,
+        "val_data": "corpus.jsonl",
+        "max_rows": 30,
+    },
+    **{
+        "optimizer_bits": 8,
+        "weight_storage": "bfloat16",
+        "precision": "bfloat16",
+        "special_tokens": "bos=<s>,eos=</s>",
+    },
+}
+# These need another setting beside them.
+SHAMPOO, YARN = {"optimizer": "shampoo", "steps": 12}, {"rope_scaling": "yarn", "rope_factor": 2}
+BESIDE = {
+    "rope_scaling": ("linear", YARN),
+    "rope_factor": (8, YARN),
+    "shampoo_block": (8, SHAMPOO),
+    "shampoo_every": (1, SHAMPOO),
+    "shampoo_start": (4, SHAMPOO),
+}
+# The rest show in other ways, which these tests look at.
+ELSEWHERE = {
+    "start_step": "start_step_enters_the_schedule_and_the_data",
+    "micro_batch recompute": "passes_follow_their_settings",
+    "name overwrite": "a_finished_run_is_left_alone_and_overwrite_moves_it_aside",
+    "model": "a_run_is_a_model_to_fine_tune",
+    "from_scratch": "any_config_pretrains_from_scratch_but_only_when_asked",
+    "trust_remote_code": "remote_code_runs_only_when_asked",
+    "attention_mask attention_score": "loss_gradients_and_generation_equal_a_dense_reference",
+    "attention_code": "own_code_trains_alike_resumes_and_is_not_run_unasked",
+    "attention_block": "masked_blocks_are_skipped",
+    "lora_rank lora_alpha lora_dropout lora_targets lora_layers": "each_adapter_setting_has_an_effect",
+    "quant_bits train_on chat_template": "each_adapter_setting_has_an_effect",
+    "method": "a_taught_fact_survives_every_export",
+    "adapter": "starts_from_an_adapter_of_peft_or_mlx_lm",
+    "image_max_pixels": "larger_images_cost_more_and_a_7b_model_fits_24_gb",
+    "train_vision": "loss_and_gradient_equal_transformers",
+    "image_cache": "a_frozen_tower_runs_once_for_each_image_within_the_disk_limit",
+    "data": "data_may_move_but_not_change",
+    "mix": "a_mixture_follows_its_weights_and_cycles_each_source",
+    "hub_tokens": "hub_tokens_bounds_the_download",
+    "skip_bad_rows": "cut_and_dropped_rows_are_counted_alike_by_preview_and_train",
+    "columns": "other_column_names",
+    "tokenizer": "an_existing_tokenizer",
+    "epochs tokens": "lengths",
+    "minutes": "minutes_end_on_time_with_the_decay_complete",
+    "patience min_delta": "early_stopping_resumes_with_its_count",
+    "lr_sweep": "the_finder_plots_its_sweep_and_leaves_the_weights_alone",
+    "device": "resumes_on_the_other_back_end",
+    "memory_limit": "a_real_process_stays_under_its_limit",
+    "force": "a_run_that_does_not_fit_is_refused_unless_forced",
+    "compile": "compiled_equals_eager",
+    "eval_every": "the_run_folder",
+    "save_every": "several_stop_the_run_and_keep_the_good_checkpoint",
+    "sample_prompts": "samples_are_written_at_each_validation",
+    "profile": "profile",
+    "track wandb_project": "trackers_get_every_step",
+    "hosts host_index": "machines_start_in_any_order_and_end_with_the_same_weights",
+    "sync_every": "local_steps_learn_and_keep_their_outer_state",
+    "shard": "sharded_muon_and_uneven_slices_save_the_one_format",
+    "peer_timeout restarts": "a_frozen_machine_is_named_and_restarts_are_bounded",
+}
+
+
+def test_no_setting_is_without_a_test():
+    assert {*ALONE, *BESIDE, *" ".join(ELSEWHERE).split()} == set(Settings.model_fields)
+    tests = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/test_*.py"))
+    assert [name for name in ELSEWHERE.values() if f"def test_{name}(" not in tests] == []
+
+
+@pytest.mark.parametrize("device", CPUS)
+def test_each_changes_the_result(device):
+    results = {}
+
+    def result(settings):
+        if (key := str(settings)) not in results:
+            results[key] = train(f"run-{len(results)}", device=device, **settings).val_loss
+        return results[key]
+
+    for key, (value, beside) in ({key: (value, {}) for key, value in ALONE.items()} | BESIDE).items():
+        assert result(beside | {key: value}) != result(beside), key
+
+
+def test_pretraining_defaults_follow_length_and_width():
+    def chosen(**given):
+        s = prepare(resolve(Settings(data="corpus.jsonl", tokenizer="bytes", **given))).settings
+        return s.batch_size, s.momentum, s.beta1, s.beta2, s.lr
+
+    assert chosen(tokens="1M") == chosen(minutes=3) == chosen(steps=9) == chosen() == (8, 0.85, 0.6, 0.997, 0.008)
+    assert chosen(tokens="200M") == chosen(epochs=25_000) == (128, 0.95, 0.9, 0.95, 0.008)
+    assert chosen(epochs=25_000, batch_size=3, momentum=0.5, width=512) == (3, 0.5, 0.9, 0.95, 0.0028)
+
+
+def test_start_step_enters_the_schedule_and_the_data():
+    train("whole", lr=1e-9), train(lr=1e-9, start_step=4)
+    assert column(key="step")[:2] == [5, 6] and column(key="lr") == column("whole", "lr")[4:]
+    assert column() == pytest.approx(column("whole")[4:], abs=1e-5)
+
+
+def test_passes_follow_their_settings(monkeypatch):
+    from homespun.backends.torch import decoder
+
+    block, calls = decoder.block, []
+    monkeypatch.setattr(decoder, "block", lambda x, **rest: calls.append(len(x)) or block(x, **rest))
+    train("whole", micro_batch=4, recompute="off")
+    whole = calls.count(128)
+    calls.clear()
+    train("again", micro_batch=4, recompute="on")
+    assert calls.count(128) > 1.5 * whole > 0
+    calls.clear()
+    train(micro_batch=1)
+    assert max(calls) == 32
+
+
+def test_samples_are_written_at_each_validation():
+    train(sample_prompts="The", eval_every=3)
+    samples = column(key="samples")
+    assert len(samples) == 2 and samples[-1] == {"The": homespun.generate("run", "The", temperature=0, max_tokens=64)}
+
+
+def test_the_settings_page_is_current():
+    page = runpy.run_path(ROOT / "docs/settings_page.py")["page"]()
+    assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == page, "Run `make docs`."

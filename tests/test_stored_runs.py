@@ -1,0 +1,44 @@
+"""Run folders that released versions wrote must open and resume. Never rewrite a fixture: add one for each format."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import CPUS, column
+
+import homespun
+from homespun.runs.format import VERSION
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.fixture(params=range(1, VERSION + 1))
+def expected(request):
+    """Two runs that were stopped halfway, and what they went on to when they were written."""
+    shutil.copytree(FIXTURES / f"format-{request.param}", "stored")
+    os.chdir("stored")
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("device", CPUS)
+@pytest.mark.parametrize("name", ["pretrained", "tuned"])
+def test_a_stored_run_opens_and_resumes(name, device, expected):
+    expected = expected[name]
+    scores = homespun.eval(name, expected["settings"]["data"], device=device)
+    assert scores.loss == pytest.approx(expected["stopped_loss"], abs=1e-4)
+    assert homespun.doctor(name).runs and homespun.export(name, "out").exists()
+    assert homespun.plan(config=f"runs/{name}/config.yaml").fits
+    homespun.train(**expected["settings"], name=name, device=device)
+    assert column(name) == pytest.approx(expected["losses"], abs=1e-4)
+
+
+@pytest.mark.parametrize("file", ["run.json", "checkpoints/step-0000004/state.json"])
+def test_a_newer_format_is_refused_and_left_alone(file, expected, cli):
+    path = Path("runs/pretrained", file)
+    path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"format_version": VERSION + 1}))
+    for command in (["generate", "--run", "pretrained"], ["train", "--config", "runs/pretrained/config.yaml"]):
+        status, _, err = cli(*command)
+        assert status == 2 and "Upgrade" in err
+    assert path.read_text() == newer
