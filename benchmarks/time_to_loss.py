@@ -5,9 +5,9 @@ other, until the winner has a worse neighbour on each side. So that a noisy cloc
 takes as many tokens as the Trainer gets through in its time, and Homespun's engine computes it, from the Trainer's
 initial weights and with its recipe. That takes over an hour, so each result is kept in the --results file.
 
-The Trainer itself, at its fastest micro-batch, eager or compiled, then takes turns with Homespun, whose time is the whole
-command's. A decaying rate makes the end of a short run better than the middle of a long one, so Homespun is given whole
-runs of several lengths, and the time is read off between them. One function scores both.
+The Trainer itself, at its fastest micro-batch, eager or compiled, then takes turns with Homespun, whose time is the
+whole command's. A decaying rate makes the end of a short run better than the middle of a long one, so Homespun is given
+whole runs of several lengths, and the time is read off between them. One function scores both.
 """
 
 import argparse

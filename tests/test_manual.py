@@ -58,7 +58,8 @@ def test_every_command_and_link_in_the_manual_is_sound():
         for command in commands("".join(blocks(page, "sh"))):
             app.parse_args(command[: command.index(">")] if ">" in command else command, exit_on_error=False)
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            assert (path := page.parent / target if target else page).exists(), f"{page}: {target}"
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8").lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (

@@ -10,7 +10,7 @@ import numpy as np
 
 from homespun.diagnosis.traces import Span, Trace
 from homespun.errors import InputError
-from homespun.settings.reading import read_yaml
+from homespun.settings.yaml_files import read_yaml
 
 MOST_BYTES = 2**28
 NO_MEMORY = "memory use, swapping, GPU clocks and other programs' load"

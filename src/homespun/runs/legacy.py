@@ -18,8 +18,9 @@ from homespun.runs.folder import RUNS
 from homespun.runs.metrics import Record
 from homespun.settings import mlx_pretrain
 from homespun.settings.presets import pretraining_defaults
-from homespun.settings.reading import read_settings, read_yaml
+from homespun.settings.reading import read_settings
 from homespun.settings.translation import Translation
+from homespun.settings.yaml_files import read_yaml
 
 log = logging.getLogger(__name__)
 

@@ -70,7 +70,7 @@ def is_narrow(head: Tensor) -> bool:
 def narrow_head(
     hidden: Tensor, head: Tensor, head_grad: Tensor, targets: Tensor, scales: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and the gradient by `hidden` of the loss weighted by `scales`. The head's is added to `head_grad`."""
+    """Each row's loss, and the gradient by `hidden`, weighted by `scales`. Adds the head's to `head_grad`."""
     given = [x.contiguous() for x in (hidden, head, targets, scales)]
     held, losses, grad = (
         torch.empty(round_up(len(hidden), TILE), len(head)),
