@@ -9,7 +9,8 @@ demo: .venv/.plain
 setup: .venv/.dev
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ CASES = {"2m": (16, 1024), "30m": (8, 512)}
 
 
 def benchmark(model, args, folder):
-    batch_size, seq_len = CASES[model]
+    batch_size, seq_len = args.batch or CASES[model]
     settings = {"model": model, "data": args.data.resolve(), "batch_size": batch_size, "seq_len": seq_len}
     settings |= {"steps": args.steps, "optimizer": "adamw", "device": args.device, "precision": args.precision}
     job = prepare(resolve(Settings(**settings)))
@@ -84,6 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 2, 4], help="tried for the tuned peer")
+    parser.add_argument("--batch", nargs=2, type=int, metavar=("ROWS", "LENGTH"), help="in place of the usual")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

@@ -1,7 +1,7 @@
 """How soon Homespun's defaults reach the loss that transformers' Trainer reaches in ten minutes.
 
 The peer trains the `2m` shape with the same tokenizer and rows. Its rate and batch size are searched one after the
-other, until the winner has a worse neighbour on each side. So that a noisy clock cannot pick the winner, each trial
+other, until each has a worse neighbour on both sides. So that a noisy clock cannot pick the winner, each trial
 takes as many tokens as the Trainer gets through in its time, and Homespun's engine computes it, from the Trainer's
 initial weights and with its recipe. That takes over an hour, so each result is kept in the --results file.
 
@@ -13,7 +13,6 @@ whole runs of several lengths, and the time is read off between them. One functi
 import argparse
 import json
 import math
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -94,13 +93,14 @@ class Contest:
 
     def best_settings(self):
         rates, sizes = self.args.rates, self.args.batch_sizes
-        tokens = int(self.seconds * self.speed(batch_size=max(sizes), micro_batch=max(sizes), compile=True))
-        best, before = (None, statistics.median_low(sizes)), None
-        while best != before:
-            before, size = best, best[1]
-            lr = inner_best(rates, partial(self.trial, tokens, batch_size=size), least=0)
-            best, rates = (lr, inner_best(sizes, partial(self.trial, tokens, lr), least=1)), [lr]
-        return {"lr": best[0], "batch_size": best[1]} | (self.fastest_way(best[1]) if self.args.rounds else {})
+        tokens = int(self.seconds * self.speed(batch_size=8, micro_batch=8, compile=True))
+        usual = min(sizes)
+        lr = inner_best(rates, partial(self.trial, tokens, batch_size=usual), least=0)
+        size = inner_best(sizes, partial(self.trial, tokens, lr), least=1)
+        factor = 2 if size > usual else 0.5  # the best rate moves the way that the batch does
+        while self.trial(tokens, lr * factor, size) < self.trial(tokens, lr, size):
+            lr *= factor
+        return {"lr": lr, "batch_size": size} | (self.fastest_way(size) if self.args.rounds else {})
 
     def our_run(self, share):
         start = time.perf_counter()
@@ -111,7 +111,7 @@ class Contest:
 
     def our_curve(self, target):
         """Runs that get shorter or longer until they lie on both sides of the target."""
-        share = 1 / 3
+        share = 1 / 4
         points = [self.our_run(share)]
         ahead = points[0][1] <= target
         while (points[-1][1] <= target) == ahead:
@@ -128,8 +128,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="2m")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--rates", nargs="+", type=float, default=[5e-4, 1e-3, 2e-3, 4e-3, 8e-3])
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[2, 4, 8])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 2e-3, 4e-3, 8e-3, 16e-3])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[4, 8, 16])
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[2, 4, 8])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("time-to-loss.png"))

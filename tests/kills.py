@@ -43,11 +43,11 @@ def moment():
     return next((name for pattern, name in marks.items() if any(Path().glob(pattern))), "elsewhere")
 
 
-def survive(kills, seed, device):
+def survive(kills, seed, device, steps=60):
     """In the current folder. Returns where the kills landed."""
     rng, moments = random.Random(seed), Counter()
     write_corpus("corpus.jsonl", documents=4000)
-    settings = TINY | {"device": device, "steps": 60, "save_every": 1, "eval_every": 9, "val_tokens": 200}
+    settings = TINY | {"device": device, "steps": steps, "save_every": 1, "eval_every": 9, "val_tokens": 200}
 
     def commands(name):
         export = ["export", "--run", name, "--device", device, "--out-path", f"{name}-model"]

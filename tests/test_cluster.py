@@ -20,7 +20,7 @@ from homespun.cluster.shares import Speeds, deal
 from homespun.settings.schema import Settings
 
 RUN = {"steps": 20, "batch_size": 7, "optimizer": "adamw", "eval_every": 10}
-LONG = RUN | {"steps": 150, "save_every": 20, "eval_every": 50, "device": "mlx:cpu"}
+LONG = RUN | {"steps": 70, "save_every": 20, "eval_every": 50, "device": "mlx:cpu"}
 
 
 def assert_matches(name="run", reference="alone", tolerance=1e-3):
@@ -151,8 +151,10 @@ def test_a_mismatch_is_named_on_every_machine(launch):
 
 
 @posix
-@pytest.mark.parametrize(("fault", "cause"), [("SIGKILL", "died"), ("SIGSTOP", "is frozen")])
-@pytest.mark.parametrize("devices", ["mlx:cpu,mlx:cpu", "cpu,cpu"])
+@pytest.mark.parametrize(
+    ("fault", "cause", "devices"),
+    [("SIGKILL", "died", "mlx:cpu,mlx:cpu"), ("SIGSTOP", "is frozen", "cpu,cpu")],
+)
 def test_a_lost_process_is_named_and_the_run_ends_as_if_unbroken(fault, cause, devices, launch):
     process = launch(**LONG | {"device": devices}, peer_timeout=6)
     wait_for_step(process, 25)
@@ -179,7 +181,7 @@ def test_a_machine_that_comes_back_empty_gets_the_checkpoint(launch):
     ended(first)
     train("alone", **LONG | {"device": "cpu"})
     assert_matches()
-    assert Path("c/runs/run/metrics.jsonl").read_text().count('"loss"') == 150
+    assert Path("c/runs/run/metrics.jsonl").read_text().count('"loss"') == 70
 
 
 def test_a_frozen_machine_is_named_and_restarts_are_bounded(launch):

@@ -28,6 +28,8 @@ def questions(monkeypatch, tmp_path):
         }
         for _ in range(40)
     ]
+    for row in rows[::2]:  # a long answer of likely tokens, which wins only when length is allowed for
+        row["choices"]["text"]["ABC".index(row["answerKey"])] = "The weaver spins soft café silk. " * 2
     write_rows("questions.jsonl", rows)
     train(steps=30, lr=0.02, seq_len=48)
     return rows

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import yaml
 from chat_support import FACT, QUESTION, teach, write_model
-from support import column, train
+from support import column, train, write_rows
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import homespun
@@ -56,6 +56,8 @@ def greedy_in_llama(folder, prompt, count, *options):
     ids=str,
 )
 def test_llama_cpp_gives_the_same_ids_and_text(dtype, settings):
+    # One continuation is by far the likeliest, so that rounding cannot tip the choice.
+    write_rows("corpus.jsonl", [{"text": f"{PROMPT} spins soft café silk, and folds it away. " * 3}] * 20)
     train(steps=50, lr=0.02, vocab_size=330, **settings)
     path, vocabulary = homespun.export("run", "out", format="gguf", dtype=dtype), open_model("run").vocabulary
     assert ids_in_llama(path, PROBE) == vocabulary.opening + vocabulary.encode(PROBE)

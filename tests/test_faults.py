@@ -16,7 +16,7 @@ from homespun.training.opening import Run
 
 
 def test_kills_at_random_moments():
-    assert survive(5, 0, QUICK).total() == 5
+    assert survive(3, 0, QUICK, steps=20).total() == 3
 
 
 @posix

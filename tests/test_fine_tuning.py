@@ -138,7 +138,7 @@ def test_back_ends_and_passes_agree(method, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_qlora_with_dropout_equals_eager(device):
-    write_model()
+    write_model(num_hidden_layers=1)
     can_compile(torch.device("cpu"))
     torch._dynamo.reset(), torch._dynamo.utils.counters.clear()
     settings = {

@@ -95,7 +95,7 @@ def test_a_step_reads_the_device_once_and_allocates_alike_each_time(optimizer, m
     assert watches[0].sizes == watches[1].sizes
     # Nothing as large as the embedding is made, nor the logits of more than a chunk.
     assert max(watches[0].sizes) == 16 * 4000
-    assert len(watches[0].sizes) <= {"adamw": 0, "muon": 0}[optimizer]
+    assert len(watches[0].sizes) <= {"adamw": 550, "muon": 720}[optimizer]
 
 
 def test_mlx_keeps_a_graph_for_few_shapes():

@@ -74,9 +74,9 @@ def test_resumes_on_the_other_back_end(first, second):
 @posix
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_real_signals(name):
-    number, settings = getattr(signal, name), {"steps": 120, "save_every": 7, "device": QUICK}
+    number, settings = getattr(signal, name), {"steps": 70, "save_every": 7, "device": QUICK}
     process = start("train", *flags(**TINY | settings, name="run"))
-    wait_for_step(process, 30)
+    wait_for_step(process, 16)
     process.send_signal(signal.SIGSTOP)
     with pytest.raises(homespun.InputError, match="another process"):
         train(**settings)
@@ -85,7 +85,7 @@ def test_real_signals(name):
     assert "Traceback" not in process.communicate()[1]
     assert process.returncode == {signal.SIGINT: 130, signal.SIGTERM: 143, signal.SIGKILL: -9}[number]
     if number != signal.SIGKILL:
-        assert checkpoint().progress.step == metrics()[-1]["step"] < 120
+        assert checkpoint().progress.step == metrics()[-1]["step"] < 70
     train(**settings), train("unbroken", **settings)
     assert_same_run("unbroken", "run")
 

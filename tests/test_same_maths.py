@@ -65,7 +65,7 @@ def test_float16_overflow_redoes_the_step_with_a_lower_scale(device, monkeypatch
     from homespun.runs.checkpoints import Progress
 
     train("full")
-    monkeypatch.setattr("homespun.training.process.Progress", lambda: Progress(loss_scale=2.0**30))
+    monkeypatch.setattr("homespun.training.process.Progress", lambda **rest: Progress(**rest, loss_scale=2.0**30))
     train("half", device=device, precision="float16")
     progress = checkpoint("half").progress
     assert 2**10 < progress.loss_scale < 2**30

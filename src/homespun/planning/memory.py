@@ -190,5 +190,5 @@ def _update_scratch(work: Work, device: Device) -> int:
     largest = work.network.shape.vocab_size * work.network.shape.width
     if device.backend == "mlx":
         return 4 * largest * (1 if work.network.lora else 4)
-    whole = {"muon": 28, "shampoo": 80}.get(work.optimizer.name, 0) * max(*work.matrices, 2**19)
+    whole = {"muon": 28, "shampoo": 80}.get(work.optimizer.name, 0) * max(work.matrices)
     return max(whole, 0 if device.kind == "cuda" else 4 * largest)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from homespun.backends.torch import kernels
-from homespun.backends.torch.compiling import compiled
+from homespun.backends.torch.compiling import any_length, compiled
 from homespun.backends.torch.matmul import add_product, matmul
 
 Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -31,7 +31,12 @@ def capped(logits: Tensor, cap: float | None) -> Tensor:
 def softmax_for(hidden: Tensor, compile: bool) -> Softmax:
     if kernels.serves(hidden):
         return kernels.cross_entropy
-    return compiled(softmax_loss) if compile else softmax_loss
+    return _compiled_softmax if compile else softmax_loss
+
+
+def _compiled_softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    any_length(logits, targets)  # the last chunk is shorter
+    return compiled(softmax_loss)(logits, targets)
 
 
 def chunked_loss(
