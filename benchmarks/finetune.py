@@ -52,14 +52,15 @@ def against_trl(args, folder):
         print(f"  TRL at its defaults: {defaults}", flush=True)
     dtype, options = TUNING[args.trl_best or max(trials, key=lambda name: trials[name].speed)]
     ours = {"model": args.model, "device": args.device, "seq_len": SEQ_LEN, "val_data": val}
-    trainers = {
-        "homespun": lambda: train(data=data, **ours, val_tokens=200)[0],
-        "TRL": partial(
-            trl, data=data, dtype=dtype, options=options | RECIPE | {"num_train_epochs": 1}, out=folder / "trl"
-        ),
-    }
-    limit = trainers["TRL"]().peak_bytes // 2
-    trainers["half its memory"] = lambda: train(data=data, **ours, val_tokens=200, memory_limit=limit)[0]
+    peaks = []
+
+    def theirs():
+        measured = trl(data=data, dtype=dtype, options=options | RECIPE | {"num_train_epochs": 1}, out=folder / "trl")
+        peaks.append(measured.peak_bytes)
+        return measured
+
+    trainers = {"TRL": theirs, "homespun": lambda: train(data=data, **ours, val_tokens=200)[0]}
+    trainers["half its memory"] = lambda: train(data=data, **ours, val_tokens=200, memory_limit=peaks[0] // 2)[0]
     trainers["qlora"] = lambda: train(data=data, **ours, val_tokens=200, method="qlora")[0]
     results = interleave(trainers, args.rounds)
     for name, other in (("homespun", "TRL"), ("half its memory", "TRL"), ("qlora", "homespun")):
@@ -79,13 +80,21 @@ def against_mlx_lm(args, folder):
     data = first(args.mlx_chats, args.data, folder)
     ours = {"model": args.model, "device": args.mlx_device, "seq_len": SEQ_LEN, "val_data": data, "val_tokens": 50}
 
-    def whole_epoch():
-        measured, _ = train(data=data, **ours)
+    def whole_epoch(**more):
+        measured, _ = train(data=data, **ours, **more)
         measured.tokens.insert(0, 0), measured.seconds.insert(0, measured.seconds[0])  # count its first step too
         return measured
 
-    theirs = partial(peer, "mlx_lora.py", model=args.model, data=data, seq_len=SEQ_LEN, micro_batch=1)
-    compare(interleave({"homespun": whole_epoch, "mlx-lm": theirs}, args.rounds), "homespun")
+    def theirs():
+        measured = peer("mlx_lora.py", model=args.model, data=data, seq_len=SEQ_LEN, micro_batch=1)
+        peaks.append(measured.peak_bytes)
+        return measured
+
+    peaks = []
+    halved = {"half its memory": lambda: whole_epoch(memory_limit=peaks[0] // 2)}
+    results = interleave({"mlx-lm": theirs, "homespun": whole_epoch} | halved, args.rounds)
+    for name in ("homespun", *halved):
+        compare({key: results[key] for key in (name, "mlx-lm")}, name)
 
 
 if __name__ == "__main__":
