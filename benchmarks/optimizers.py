@@ -64,6 +64,7 @@ if __name__ == "__main__":
                 axes.plot(np.cumsum(amounts)[14:], losses, label=f"{optimizer}, {rate:g}")
                 axes.grid(alpha=0.25)
         by_tokens.set(xlabel="tokens", ylabel="training loss, mean of 15 steps", ylim=(None, 7.5))
+        by_tokens.xaxis.set_major_formatter(lambda count, _: f"{count / 1000:g}k")
         by_time.set(xlabel="seconds")
         by_time.legend()
         figure.savefig(args.plot)

@@ -9,4 +9,3 @@ data: hf:HuggingFaceFW/fineweb-edu:sample-10BT
 tokens: 200M
 seq_len: 1024
 batch_size: 16
-lr: 0.008
