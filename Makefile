@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tools are installed without bytecode, which saves minutes. What is imported must then be cached.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo setup test lint docs
 
@@ -9,7 +11,6 @@ demo: .venv/.plain
 setup: .venv/.dev
 
 test: .venv/.dev
-	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.dev
@@ -29,5 +30,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.plain
