@@ -123,9 +123,11 @@ def csv_rows(file: TextIO, names: Collection[str]) -> Parsed:
             if _folded(cells) == header:
                 yield line, NoRow("repeated headers")
             elif any(map(str.strip, cells)):
-                fits = len(cells) >= len(header) and not any(map(str.strip, cells[len(header) :]))
-                problem = f"it has {len(cells)} cells, and the header on line {above + 1} has {len(header)}"
-                yield line, dict(zip(header, cells, strict=False)) if fits else ValueError(problem)
+                if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
+                    problem = f"it has {len(cells)} cells, and the header on line {above + 1} has {len(header)}"
+                    yield line, ValueError(problem)
+                else:
+                    yield line, dict(zip(header, cells, strict=False))
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise OSError(
@@ -156,10 +158,8 @@ def parquet_rows(raw: BinaryIO, skip: int = 0) -> Parsed:
         file, line = pyarrow.parquet.ParquetFile(raw), 1
         for group in range(file.num_row_groups):
             facts = file.metadata.row_group(group)
-            count, stored = (
-                facts.num_rows,
-                sum(facts.column(at).total_compressed_size for at in range(facts.num_columns)),
-            )
+            count = facts.num_rows
+            stored = sum(facts.column(at).total_compressed_size for at in range(facts.num_columns))
             if too_dense(facts.total_byte_size, stored):
                 raise OSError(TOO_DENSE)
             if line + count > skip + 1:

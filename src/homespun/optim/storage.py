@@ -19,7 +19,7 @@ class Ops(NamedTuple):
     fast: Any  # the type for Newton-Schulz
     in_float64: Callable[
         [Callable[[Any, Tensor], Tensor], Tensor], Tensor
-    ]  # of a function(module, array), and an array
+    ]  # calls a function with a module and an array
 
 
 def split(ops: Ops, exact: Tensor) -> tuple[Tensor, Tensor]:

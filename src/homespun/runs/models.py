@@ -140,9 +140,9 @@ def open_base(identity: Identity, trusted: bool = False) -> Model:
     assert identity.base
     name, version = identity.base["name"], identity.base["version"]
     try:
-        if parts := PureWindowsPath(name).parts if PureWindowsPath(name).root else ():
+        if (old := PureWindowsPath(name)).root:  # absolute, on whichever system wrote it
             # A project that has moved has it under the current folder, by the end of its old path.
-            places = (Path(name), *(Path(*parts[start:]).absolute() for start in range(1, len(parts))))
+            places = (Path(name), *(Path(*old.parts[start:]).absolute() for start in range(1, len(old.parts))))
             model = _find_model(str(next(filter(Path.exists, places), name)), version or "last", trusted)
         else:
             model = _from_folder(name, version, trusted)

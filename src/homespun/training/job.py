@@ -235,7 +235,7 @@ def prepare(recipe: Recipe, resumed: RunFolder | None = None, weights: bool = Tr
         ]
         train = as_mixture(train, totals[1:], settings)
     train, val = split_off_validation(require_rows(train, "data"), val, vocabulary, settings.val_tokens)
-    if settings.epochs and not (base or resumed):
+    if settings.epochs and settings.data and not (base or resumed):  # the demo has a batch of its own
         settings = _for_length(recipe, settings, work.network.shape, settings.epochs * train.tokens)
         work = replace(work, optimizer=Optimizer.of(settings), batch_size=settings.batch_size)
     work = work.on(train, val)
@@ -257,7 +257,7 @@ def _for_length(recipe: Recipe, settings: Settings, shape: Shape, tokens: float)
         else pretraining_defaults(given, tokens)
     )
     keys = {"batch_size", *SHORT_AND_LONG} & defaults.keys() - recipe.given.model_fields_set
-    return settings.but(**{key: defaults[key] for key in keys}) if recipe.given.data else settings
+    return settings.but(**{key: defaults[key] for key in keys})
 
 
 def job_vocabulary(recipe: Recipe, weights: bool = True) -> Vocabulary:

@@ -19,7 +19,7 @@ class Updater:
     """The gradients and optimizer state of the trained weights."""
 
     def __init__(self, optimizer: Optimizer, specs: dict[str, Spec], device: torch.device, dtype: torch.dtype) -> None:
-        self.optimizer, self.specs, self.device = optimizer, specs, device
+        self.optimizer, self.device = optimizer, device
         # Newton-Schulz tolerates bfloat16's rounding, but would underflow float16's range.
         self.ops = Ops(
             torch,
