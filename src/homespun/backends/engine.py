@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
 
 from homespun.backends import fast_paths
+from homespun.backends.batch_generation import BatchGeneration
 from homespun.backends.sampling import Draw
 from homespun.data.batching import Batch, ImageRef
 from homespun.errors import InputError
@@ -111,6 +112,9 @@ class Engine(Protocol):
 
     def start_generation(self) -> Generation:
         """An empty sequence to generate from."""
+
+    def start_batch_generation(self, slots: int, capacity: int) -> BatchGeneration:
+        """Room for `slots` sequences of up to `capacity` tokens each. Memory is taken as they grow."""
 
     def prefetch_images(self, image_refs: Iterable[ImageRef]) -> None:
         """Start reading images that the next micro-batches will need."""

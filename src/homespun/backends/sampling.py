@@ -5,7 +5,7 @@ same text on every back end, up to rounding.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +29,17 @@ class Draw(NamedTuple):
     filters: LogitFilters
     seen: Array  # (vocab_size,) bool: the tokens so far. Logits beyond its length are padding, and are never chosen
     uniform: float  # a random number from 0 to 1
+    # None leaves the token unscored. Otherwise, how many of the likeliest tokens are reported beside it.
+    top_logprobs: int | None = None
+
+
+class Sampled(NamedTuple):
+    """The outcome of a draw. Its scores are of the model's own distribution, before the temperature and the filters."""
+
+    token: int  # the length of `Draw.seen` if a logit is not finite
+    logprob: float | None = None
+    entropy: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens with their log-probabilities, the best first
 
 
 class SamplingOps(NamedTuple):
@@ -37,6 +48,11 @@ class SamplingOps(NamedTuple):
     xp: Any
     sort: Callable[[Any], Any]  # the values, in ascending order
     to_device: Callable[[Array], Any]
+
+
+def choose_tokens(ops: SamplingOps, logits: Any, draws: Sequence[Sequence[Draw]]) -> list[list[Sampled]]:
+    """From float32 logits on a device, (rows, vocab_size), and each row's draws, to what each draw chose."""
+    return [[Sampled(choose_token(ops, row, draw).item()) for draw in own] for row, own in zip(logits, draws, strict=True)]
 
 
 def choose_token(ops: SamplingOps, logits: Any, draw: Draw) -> Any:
