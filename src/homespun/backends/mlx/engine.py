@@ -25,7 +25,7 @@ from homespun.backends.mlx.block_attention import block_masks
 from homespun.backends.mlx.costs import MlxCosts
 from homespun.backends.mlx.decoder import Decoder, DecoderPass
 from homespun.backends.mlx.experts import Routing, routing_totals
-from homespun.backends.mlx.generation import MlxGeneration
+from homespun.backends.mlx.generation import MlxBatchGeneration, MlxGeneration
 from homespun.backends.mlx.gradients import MicroBatch, accumulate, with_router_grads
 from homespun.backends.mlx.images import BatchImages
 from homespun.backends.mlx.linear import stored_levels
@@ -227,6 +227,9 @@ class MlxEngine:
     def start_generation(self) -> MlxGeneration:
         model = self.offloaded if self.execution.offload.streams_weights else self.model
         return MlxGeneration(model, self.weights, self.execution, self.tower)
+
+    def start_batch_generation(self, slots: int, capacity: int) -> MlxBatchGeneration:
+        return MlxBatchGeneration(self.start_generation, slots)
 
     def prefetch_images(self, image_refs: Iterable[ImageRef]) -> None:
         if self.tower:

@@ -1,17 +1,19 @@
 """The Generation protocol on MLX."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import numpy as np
 
+from homespun.backends.batch_generation import Feed
 from homespun.backends.engine import ExecutionConfig, Tower
 from homespun.backends.mlx.arrays import to_numpy
 from homespun.backends.mlx.decoder import Decoder
 from homespun.backends.mlx.images import BatchImages
 from homespun.backends.mlx.model import Model, Weights
 from homespun.backends.mlx.offloading import OffloadedDecoder
-from homespun.backends.sampling import Draw, SamplingOps, choose_token
+from homespun.backends.sampling import Draw, Sampled, SamplingOps, choose_token, choose_tokens
 from homespun.data.batching import Batch, Example, ImageRef
 from homespun.storage.safetensors_io import Array
 
@@ -45,3 +47,25 @@ class MlxGeneration:
         features = self.tower.features(image_refs, self.execution)
         images = BatchImages(self.model.config, batch, features, earlier_tokens=len(self.cache.tokens))
         return self.model.next_logits(self.weights, tokens, self.cache, images)
+
+
+class MlxBatchGeneration:
+    """Implements the BatchGeneration protocol, a sequence at a time."""
+
+    def __init__(self, start: Callable[[], MlxGeneration], slots: int) -> None:
+        self.start = start
+        self.sequences = [start() for _ in range(slots)]
+
+    def step(self, feeds: Sequence[Feed]) -> list[list[Sampled]]:
+        results = []
+        for feed in feeds:
+            logits = self.sequences[feed.slot]._next_logits(feed.tokens, feed.image_refs)
+            mx.eval(logits)
+            results += choose_tokens(OPS, logits[None], [feed.draws]) if feed.draws else [[]]
+        return results
+
+    def copy(self, source: int, target: int) -> None:
+        self.sequences[target].cache = copy.deepcopy(self.sequences[source].cache)
+
+    def release(self, slot: int) -> None:
+        self.sequences[slot] = self.start()
