@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -288,6 +289,10 @@ class DecoderSequence:
             images=images,
         )
         return decoder.logits(decoder.final_norm(decoder.run_layers(x, decoder_pass)))[0]
+
+    @torch.inference_mode()
+    def copy(self) -> "DecoderSequence":
+        return deepcopy(self, {id(shared): shared for shared in (self.decoder, self.decoder.config, self.lora)})
 
     def _clear(self) -> None:
         self.cache = SequenceCache(self.decoder.config, self.execution.attention_block, self.decoder.device)

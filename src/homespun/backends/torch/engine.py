@@ -12,12 +12,13 @@ An offloaded model's passes, and the tensors that are then off the device, are i
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from homespun.backends.batch_generation import BatchGeneration
 from homespun.backends.engine import ExecutionConfig, Generation, frozen_dtype
 from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import from_numpy, to_device, to_numpy
@@ -25,7 +26,7 @@ from homespun.backends.torch.compiling import can_compile
 from homespun.backends.torch.consensus import checksum
 from homespun.backends.torch.costs import TorchCosts
 from homespun.backends.torch.decoder import Decoder
-from homespun.backends.torch.generation import TorchGeneration
+from homespun.backends.torch.generation import TorchBatchGeneration, TorchGeneration
 from homespun.backends.torch.linear import fuses
 from homespun.backends.torch.loss import chunked_scores, loss_of_targets
 from homespun.backends.torch.model import LayerCallback, Model
@@ -186,6 +187,9 @@ class TorchEngine:
 
     def start_generation(self) -> Generation:
         return TorchGeneration(self.model.open_sequence(self.execution), self.device)
+
+    def start_batch_generation(self, slots: int, capacity: int) -> BatchGeneration:
+        return TorchBatchGeneration(partial(self.model.open_sequence, self.execution), self.device)
 
     # Offloading
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -146,6 +147,9 @@ class HfSequence:
         if self.cache_argument:
             self.cache = getattr(output, self.cache_argument, None)
         return full_logits(hidden[0, -1:], self.model.head())[0]
+
+    def copy(self) -> "HfSequence":
+        return deepcopy(self, {id(self.model): self.model})
 
 
 def _backward_if_trained(hidden: Tensor, grad: Tensor) -> None:

@@ -24,6 +24,8 @@ class OpenSequence(Protocol):
     def next_logits(self, tokens: list[int], image_refs: Sequence[ImageRef]) -> Tensor:
         """Append these tokens, and return the float32 logits of the next one: (vocab_size,)."""
 
+    def copy(self) -> "OpenSequence": ...
+
 
 class Model(Protocol):
     """A model stops at its hidden states, so that the loss can make the logits a chunk at a time."""
