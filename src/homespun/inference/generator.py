@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from homespun.data.image_tokens import expand_image_tokens, locate_image, requir
 from homespun.data.tokenizer import Tokenizer
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
+from homespun.inference.completion import Completion, FinishReason
 from homespun.inference.detokenizer import stream_text
 from homespun.inference.loading import load_engine
 from homespun.inference.markers import answer_markers, opened_reasoning, reasoning_markers
@@ -30,6 +32,14 @@ from homespun.loading.vocabulary import require_embedded
 from homespun.runs.folder import RunFolder
 
 IMAGE_PLACEHOLDER = "<image>"
+
+Prompt = str | Sequence[Message] | Chat
+
+
+class EncodedPrompt(NamedTuple):
+    ids: list[int]
+    is_chat: bool
+    image_refs: Sequence[ImageRef] = ()
 
 
 @dataclass
@@ -69,53 +79,70 @@ class Generator:
 
         A prompt that cannot be used is refused by this call, and not when the first piece is asked for.
         """
-        _require_unicode(prompt, "The prompt")
-        if not isinstance(prompt, str):
-            return self._answer(list(prompt), sampler, images)
-        if self.chat or images:
-            return self._answer([{"role": "user", "content": prompt}], sampler, images)
-        return self._continue(prompt, sampler)
+        encoded = self._encode(prompt, images)
+        return self._text(encoded, self._tokens(encoded, sampler))
 
-    def _continue(self, prompt: str, sampler: Sampler) -> Iterator[str]:
+    def complete(self, prompts: Sequence[Prompt], sampler: Sampler) -> Iterator[Completion]:
+        """Each prompt's completion, in the order in which they finish."""
+        for index, encoded in enumerate([self._encode(prompt, ()) for prompt in prompts]):
+            tokens = list(self._tokens(encoded, sampler))
+            reason: FinishReason = "length" if len(tokens) == sampler.max_tokens else "stop"
+            yield Completion(index, "".join(self._text(encoded, tokens)), tokens, [], len(encoded.ids), reason)
+
+    def _tokens(self, prompt: EncodedPrompt, sampler: Sampler) -> Iterator[int]:
+        stops = {self.template.stop_id, *self.stops} if prompt.is_chat else self.stops
+        return sampler.tokens(self.engine, prompt.ids, stops, self.tokenizer.size, prompt.image_refs)
+
+    def _text(self, prompt: EncodedPrompt, tokens: Iterable[int]) -> Iterator[str]:
+        if not prompt.is_chat:
+            tokenizer = self._text_tokenizer
+            shown = tokenizer.specials.values() if self.parse_special_tokens else reasoning_markers(tokenizer)
+            return stream_text(tokenizer, tokens, prompt=prompt.ids, shown=shown)
+        pieces = stream_text(self.tokenizer, tokens, shown=self._answer_markers)
+        opening = opened_reasoning(self.tokenizer, prompt.ids)
+        return chain([opening], pieces) if opening else _without_leading_space(pieces)
+
+    def _encode(self, prompt: Prompt, images: Sequence[str | Path]) -> EncodedPrompt:
+        _require_unicode(prompt, "The prompt")
+        if isinstance(prompt, str) and not (self.chat or images):
+            encoded = self._encode_text(prompt)
+        else:
+            try:
+                encoded = self._encode_chat(self._as_chat(prompt, images))
+            except InputError:  # it is a ValueError too, and already has a full message
+                raise
+            except (UnusableRow, ValueError) as error:
+                raise InputError(f"The prompt cannot be used: {error}.") from None
+        require_embedded(encoded.ids, self.tokenizer, self.engine.model_spec.config.vocab_size, "The prompt")
+        return encoded
+
+    def _encode_text(self, prompt: str) -> EncodedPrompt:
         tokenizer = self._text_tokenizer
         bos_text = tokenizer.decode(tokenizer.bos_ids, special=True)
         ids = tokenizer.bos_ids + tokenizer.encode(prompt.removeprefix(bos_text))
-        if not ids:  # with no prompt, the model continues from the end of a document
-            ids = [tokenizer.eos_id]
-        require_embedded(ids, tokenizer, self.engine.model_spec.config.vocab_size, "The prompt")
-        tokens = sampler.tokens(self.engine, ids, self.stops, tokenizer.size)
-        shown = tokenizer.specials.values() if self.parse_special_tokens else reasoning_markers(tokenizer)
-        return stream_text(tokenizer, tokens, prompt=ids, shown=shown)
+        # With no prompt, the model continues from the end of a document.
+        return EncodedPrompt(ids or [tokenizer.eos_id], is_chat=False)
 
-    def _answer(self, messages: list[Message], sampler: Sampler, images: Sequence[str | Path]) -> Iterator[str]:
-        try:
-            ids, image_refs = self._encode_chat(messages, images)
-        except InputError:  # it is a ValueError too, and already has a full message
-            raise
-        except (UnusableRow, ValueError) as error:
-            raise InputError(f"The prompt cannot be used: {error}.") from None
-        stops = {self.template.stop_id, *self.stops}
-        require_embedded(ids, self.tokenizer, self.engine.model_spec.config.vocab_size, "The prompt")
-        tokens = sampler.tokens(self.engine, ids, stops, self.tokenizer.size, image_refs)
-        pieces = stream_text(self.tokenizer, tokens, shown=self._answer_markers)
-        opening = opened_reasoning(self.tokenizer, ids)
-        return chain([opening], pieces) if opening else _without_leading_space(pieces)
-
-    def _encode_chat(
-        self, messages: list[Message], images: Sequence[str | Path]
-    ) -> tuple[list[int], Sequence[ImageRef]]:
+    def _as_chat(self, prompt: Prompt, images: Sequence[str | Path]) -> Chat:
+        if isinstance(prompt, Chat):
+            if self.system and prompt.messages[0]["role"] != "system":
+                return prompt._replace(messages=[{"role": "system", "content": self.system}, *prompt.messages])
+            return prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if images:
             messages = _with_image_placeholders(messages, len(images))
-        chat = read_chat({"messages": messages, "system": self.system, "images": [str(image) for image in images]})
+        return read_chat({"messages": messages, "system": self.system, "images": [str(image) for image in images]})
+
+    def _encode_chat(self, chat: Chat) -> EncodedPrompt:
         if not chat.images:
-            return self.template.encode_prompt(chat, thinking=self.thinking), ()
+            return EncodedPrompt(self.template.encode_prompt(chat, thinking=self.thinking), is_chat=True)
         paths = [locate_image(name, Path()) for name in chat.images]
         self._require_tower()
         image_grid = require_image_grid(self.engine.model_spec.config.image_grid)
         text = self.template.render_prompt(self.template.escape(chat), self.thinking)
         ids = self.template.backend.encode(image_grid.with_placeholders(text, self.template.spell)).ids
         expanded = expand_image_tokens(np.array(ids), paths, self.template, image_grid)
-        return expanded.ids.tolist(), expanded.image_refs
+        return EncodedPrompt(expanded.ids.tolist(), is_chat=True, image_refs=expanded.image_refs)
 
     def _require_tower(self) -> None:
         if self.reload is None:
