@@ -7,6 +7,8 @@ from typing import Any
 
 from homespun.compat import llama_factory, mlx_lm, mlx_pretrain
 from homespun.compat.translation import Translation
+from homespun.data.in_memory import holds_rows, refuse_texts, store_rows
+from homespun.data.stored_rows import DATA_SETTINGS, with_copies_in
 from homespun.errors import InputError
 from homespun.settings.schema import LENGTH_SETTINGS, Settings
 from homespun.settings.validation import validate_settings
@@ -23,9 +25,11 @@ ALTERNATIVES = (LENGTH_SETTINGS, ("lr", "lr_sweep"))
 def read_settings(values: Mapping[str, Any], planning: bool = False, hardware: str | None = None) -> Settings:
     """`values` are flags or keyword arguments, among them `config`. None means unset.
 
+    Rows that are given in memory are stored, and the settings name their files.
     `hardware` is the machine that a plan is for, if it is not this one.
     """
     flags = mlx_lm.from_flags({key: value for key, value in values.items() if value is not None})
+    in_memory = _set_rows_aside(flags)
     config = flags.pop("config", None)
     from_file = {} if config is None else read_config(Path(config), flags, planning)
     if hardware and from_file.get("device") not in (None, "auto", "mps"):  # A plan for a Mac can be one for MPS.
@@ -33,7 +37,21 @@ def read_settings(values: Mapping[str, Any], planning: bool = False, hardware: s
     for group in ALTERNATIVES:
         if flags.keys() & group:
             from_file = {key: value for key, value in from_file.items() if key not in group}
-    return validate_settings(from_file | flags, file=config, in_file=from_file.keys() - flags.keys())
+    settings = validate_settings(from_file | flags, file=config, in_file=from_file.keys() - flags.keys())
+    stored = {key: store_rows(rows, key, settings.max_rows, settings.skip_bad_rows) for key, rows in in_memory.items()}
+    return settings.replace(**stored)
+
+
+def _set_rows_aside(flags: dict[str, Any]) -> dict[str, Any]:
+    """Storing rows may take a while, so it waits until the other settings have been checked."""
+    in_memory = {}
+    for key in DATA_SETTINGS:
+        if holds_rows(flags.get(key, [])):
+            in_memory[key] = flags[key]
+            flags[key] = []
+        else:
+            refuse_texts(flags.get(key, []), key)
+    return in_memory
 
 
 def read_config(path: Path, overridden: Mapping[str, Any] | None = None, planning: bool = False) -> dict[str, Any]:
@@ -46,4 +64,4 @@ def read_config(path: Path, overridden: Mapping[str, Any] | None = None, plannin
             file = Translation(path, values, overridden, planning)
             module.translate(file)
             return file.report(tool)
-    return values
+    return with_copies_in(path.parent, values)  # it may be the config.yaml of a run that was moved

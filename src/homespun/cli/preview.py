@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import homespun
 from homespun.cli.flags import Json, with_settings
+from homespun.data.stored_rows import place
 from homespun.display.terminal import print_json, print_result
 
 if TYPE_CHECKING:
@@ -71,4 +72,4 @@ def _print_problems(preview: Preview) -> None:
         print_result(f"\n{reason}: {count:,}")
         rows = [problem for problem in preview.problems if problem["reason"] == reason]
         for row in rows[:LINES_PER_REASON]:
-            print_result(f"  {row['file']}, line {row['line']}")
+            print_result(f"  {place(row['file'], row['line'])}")

@@ -17,6 +17,7 @@ from homespun.data.formats import IMAGE_MARK, Chat, is_answer, read_chat
 from homespun.data.image_grid import ImageGrid
 from homespun.data.image_tokens import expand_image_tokens, locate_image, require_image_grid
 from homespun.data.readers.rows import UNDECODED, RowStats, read_rows
+from homespun.data.stored_rows import place
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
 from homespun.storage.safetensors_io import Array
@@ -45,7 +46,7 @@ def encode_file(
         try:
             examples = encode_chat(read_chat(row.fields), path.parent, template, options)
         except InputError as error:  # the model or its template is at fault, so skipping the row would not help
-            raise InputError(f"{path}, line {row.line}: {error}") from None
+            raise InputError(f"{place(path, row.line)}: {error}") from None
         except (ValueError, TypeError) as error:
             row_stats.reject(path, row.line, str(error))
         except UnusableRow as error:

@@ -16,7 +16,7 @@ from homespun.data.readers.files import content_key
 from homespun.data.readers.rows import ReadOptions, RowStats, read_rows
 from homespun.errors import InputError
 from homespun.storage.cache import cached
-from homespun.storage.files import read_json, write_json
+from homespun.storage.files import cache_folder, read_json, write_json
 from homespun.storage.safetensors_io import Array
 
 # Each attempt to fit a chat into `seq_len` keeps this share of the pixels. A larger share would take more attempts, and
@@ -38,7 +38,9 @@ def locate_image(name: str, folder: Path) -> str:
     for candidate in candidates:
         if candidate.is_file():
             return str(candidate.absolute())
-    return str(candidates[0].absolute())  # reported as missing when it is opened
+    # It is reported as missing when it is opened, and nobody would look for it in the cache.
+    expected_in = Path() if folder.is_relative_to(cache_folder()) else folder
+    return str((expected_in / spellings[0]).absolute())
 
 
 def image_files(files: Sequence[Path], read_options: ReadOptions) -> list[Path]:

@@ -24,16 +24,20 @@ def measure(path: str) -> tuple[int, int]:
 
 
 def load(path: str) -> Image.Image:
-    """The image upright, in RGB, and on white where it is transparent."""
     with _open_image(path) as image:
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I;16"):
-            # A plain conversion would clip 16-bit values to white. 257 is 65535 / 255.
-            upright = upright.point(lambda value: value / 257)
-        if upright.has_transparency_data:
-            white = Image.new("RGBA", upright.size, "white")
-            upright = Image.alpha_composite(white, upright.convert("RGBA"))
-        return upright.convert("RGB")
+        return upright_rgb(image)
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """A copy that is upright, in RGB, and on white where it is transparent."""
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode.startswith("I;16"):
+        # A plain conversion would clip 16-bit values to white. 257 is 65535 / 255.
+        upright = upright.point(lambda value: value / 257)
+    if upright.has_transparency_data:
+        white = Image.new("RGBA", upright.size, "white")
+        upright = Image.alpha_composite(white, upright.convert("RGBA"))
+    return upright.convert("RGB")
 
 
 @contextmanager

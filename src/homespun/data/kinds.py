@@ -15,6 +15,7 @@ from homespun.data.dataset import Dataset, DatasetOptions
 from homespun.data.formats import describe_formats
 from homespun.data.readers.files import is_document
 from homespun.data.readers.rows import ReadOptions, Row, RowStats, read_rows
+from homespun.data.stored_rows import source_name
 from homespun.data.text import is_text_row, open_text
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
@@ -54,7 +55,7 @@ def detect_kind(files: Sequence[Path], read_options: ReadOptions) -> DataKind:
         problem = f"a row needs `text`, {describe_formats()}, and this one has {list(row.fields or ())!s:.120}"
         advice = unknown_columns_advice(row.fields or {}, read_options.columns)
         row_stats.reject(row.path, row.line, problem, advice)
-    raise InputError(f"There is nothing to train on in {files[0]}: {row_stats}. {advice}.")
+    raise InputError(f"There is nothing to train on in {source_name(files[0])}: {row_stats}. {advice}.")
 
 
 def _refuse_other_kind_after(document: Path, files: Sequence[Path], read_options: ReadOptions) -> None:
@@ -64,5 +65,6 @@ def _refuse_other_kind_after(document: Path, files: Sequence[Path], read_options
         kind = kind_of(row, read_options)
         if kind and kind is not TEXT:
             raise InputError(
-                f"{document} is plain text, and {row.path} holds {kind.name} data. Train on one kind at a time."
+                f"{document} is plain text, and {source_name(row.path)} holds {kind.name} data. "
+                "Train on one kind at a time."
             )

@@ -8,6 +8,7 @@ from homespun.data.formats import read_chat
 from homespun.data.messages import HAS_MEDIA
 from homespun.data.readers.files import content_key
 from homespun.data.readers.rows import ReadOptions, RowStats, read_rows
+from homespun.data.stored_rows import place
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
 from homespun.storage.cache import cached
@@ -21,7 +22,7 @@ def has_images(files: Sequence[Path], read_options: ReadOptions) -> bool:
         survey = _cached_survey(path, read_options)
         if survey["media_line"] is not None and not read_options.skip_bad_rows:
             raise InputError(
-                f"{path}, line {survey['media_line']}: the row {HAS_MEDIA}. "
+                f"{place(path, survey['media_line'])}: the row {HAS_MEDIA}. "
                 "Remove such rows, or pass --skip-bad-rows to leave them out."
             )
         found |= survey["images"]

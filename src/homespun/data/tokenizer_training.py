@@ -11,6 +11,7 @@ from tokenizers import Tokenizer as HfTokenizer
 from homespun.data.readers.documents import read_documents
 from homespun.data.readers.files import file_versions, require_unchanged
 from homespun.data.readers.rows import ReadOptions, RowStats
+from homespun.data.stored_rows import source_name
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
 
@@ -37,7 +38,7 @@ def train_bpe(
     characters = sum(len(piece) for piece in _read_pieces(files, read_options))
     if characters == 0:
         other_files = " or the other files" if len(files) > 1 else ""
-        raise InputError(f"There is no text in {files[0]}{other_files}.")
+        raise InputError(f"There is no text in {source_name(files[0])}{other_files}.")
     log.info("Training a tokenizer of %s tokens", f"{vocab_size:,}")
     sample_characters = max(SAMPLE_CHARACTERS_PER_TOKEN * vocab_size, MIN_SAMPLE_CHARACTERS)
     sample = _sample_evenly(_read_pieces(files, read_options), share=sample_characters / characters)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from homespun.data.readers.rows import ReadOptions, RowStats, read_rows
+from homespun.data.stored_rows import source_name
 from homespun.errors import InputError
 from homespun.scoring.loglikelihood import LoglikelihoodScorer
 from homespun.scoring.perplexity import Scores
@@ -51,7 +52,7 @@ def read_questions(files: Sequence[Path], read_options: ReadOptions) -> list[Que
         except ValueError as error:
             row_stats.reject(row.path, row.line, str(error))
     if not questions:
-        raise InputError(f"There is no usable question in {files[0]}: {row_stats}.")
+        raise InputError(f"There is no usable question in {source_name(files[0])}: {row_stats}.")
     row_stats.unused_columns.clear()  # they were judged as columns of training data
     log.info("Data: %s.", row_stats)
     return questions

@@ -129,6 +129,14 @@ def rename(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
+def link_or_copy(source: str, target: str) -> None:
+    """For a file that is never changed in place, a hard link is as good as a copy, and takes no space."""
+    try:
+        os.link(source, target)
+    except OSError:  # another disk, or one without links
+        shutil.copy(source, target)
+
+
 def _partial_path(path: Path) -> Path:
     name = path.name
     if name.startswith(PARTIAL):  # It gets a new tag, so that the name still matches what `new_folder` clears.

@@ -8,6 +8,7 @@ import numpy as np
 from homespun.data.chat_template import ChatTemplate, plain_template, with_stop_as_eos
 from homespun.data.readers.files import content_key
 from homespun.data.readers.rows import ReadOptions
+from homespun.data.stored_rows import source_name
 from homespun.data.tokenizer import COMMON_EOS_TOKENS, Tokenizer, read_special_tokens
 from homespun.data.tokenizer_training import train_bpe
 from homespun.errors import InputError
@@ -52,7 +53,7 @@ def _pretraining_tokenizer(spec: JobSpec, files: list[Path]) -> Tokenizer:
         return spec.named_tokenizer
     if spec.data_kind.uses_chat_template:
         raise InputError(
-            f"{files[0]} holds chats, and {config.model} is an untrained preset. "
+            f"{source_name(files[0])} holds chats, and {config.model} is an untrained preset. "
             "Fine-tune a trained --model, or name a --tokenizer."
         )
 

@@ -18,6 +18,7 @@ from homespun.data.readers.parquet import typed_rows
 from homespun.data.readers.spreadsheets import spreadsheet_rows
 from homespun.data.readers.streams import ENCODING_ADVICE, READ_ERRORS, NotUtf8, as_text, has_undecoded_bytes
 from homespun.data.readers.tables import BLOCK, Parsed, SkippedLine, csv_rows, json_rows
+from homespun.data.stored_rows import place, source_name
 from homespun.errors import InputError
 from homespun.input_limits import TOO_DEEP, too_deep
 from homespun.settings.schema import Settings
@@ -84,7 +85,7 @@ class RowStats:
     def reject(self, path: Path, line: int, problem: str, advice: str = "Fix the row") -> None:
         """A row that cannot be understood is an error, unless the user asked to skip such rows."""
         if not self.skip_bad_rows:
-            raise InputError(f"{path}, line {line}: {problem}. {advice}, or pass --skip-bad-rows.")
+            raise InputError(f"{place(path, line)}: {problem}. {advice}, or pass --skip-bad-rows.")
         self.drop(path, line, "malformed")
 
     def note(self, path: Path, line: int, reason: str) -> None:
@@ -95,8 +96,8 @@ class RowStats:
     def __str__(self) -> str:
         text = f"{self.read:,} rows read, {self.read - self.dropped:,} kept, {self.dropped:,} dropped"
         for reason, count in self.reasons.items():
-            first = next(place for place in self.places if place["reason"] == reason)
-            text += f"; {reason}: {count:,} (first at {Path(first['file']).name}, line {first['line']})"
+            first = next(noted for noted in self.places if noted["reason"] == reason)
+            text += f"; {reason}: {count:,} (first at {place(Path(first['file']).name, first['line'])})"
         if self.unused_columns:
             names = [
                 f"`{name}` (to use it: {flag})" if flag and index < FLAGS_IN_SUMMARY else f"`{name}`"
@@ -129,7 +130,7 @@ def read_rows(files: Sequence[Path], options: ReadOptions, row_stats: RowStats) 
                 row_stats.reject(path, line, str(error))
             else:
                 if problem := preference_problem(fields, options.columns):
-                    raise InputError(f"{path}, line {line}: {problem}.")
+                    raise InputError(f"{place(path, line)}: {problem}.")
                 yield Row(path, line, fields)
 
 
@@ -213,4 +214,4 @@ def _explain_read_errors(path: Path) -> Iterator[None]:
         yield
     except READ_ERRORS as error:
         separator = "," if str(error).startswith("line") else ":"
-        raise InputError(f"{path}{separator} {error}.") from None
+        raise InputError(f"{source_name(path)}{separator} {error}.") from None
