@@ -52,7 +52,9 @@ class SamplingOps(NamedTuple):
 
 def choose_tokens(ops: SamplingOps, logits: Any, draws: Sequence[Sequence[Draw]]) -> list[list[Sampled]]:
     """From float32 logits on a device, (rows, vocab_size), and each row's draws, to what each draw chose."""
-    return [[Sampled(choose_token(ops, row, draw).item()) for draw in own] for row, own in zip(logits, draws, strict=True)]
+    return [
+        [Sampled(choose_token(ops, row, draw).item()) for draw in own] for row, own in zip(logits, draws, strict=True)
+    ]
 
 
 def choose_token(ops: SamplingOps, logits: Any, draw: Draw) -> Any:

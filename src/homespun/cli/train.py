@@ -11,6 +11,7 @@ from homespun.display.terminal import print_json, print_result
 from homespun.units import counted, duration, number
 
 if TYPE_CHECKING:
+    from homespun.runs.manifest import RunManifest
     from homespun.training.launch import Trained
 
 COMMON_SETTINGS = (
@@ -48,13 +49,16 @@ def _print_summary(result: Trained, device: str | None) -> None:
 
     length = f"{counted(result.steps, 'step')}, {number(result.tokens)} tokens, {duration(result.seconds)}"
     print_result(f"Trained {result.path}: {length}.")
-    print_result(f"Validation loss {result.val_loss:.3f}, {result.bits_per_byte:.3f} bits per byte.")
+    _print_validation(result, manifest)
     print_result(f"Loss plot: {folder.loss_plot}")
     if is_demo:
         _print_demo_sample(result, device or manifest.settings["device"])
 
     name = shlex.quote(result.name)
     print_result("\nWhat to try next:")
+    if manifest.chat and manifest.base:
+        data = " --data YOUR_TEST_ROWS" if manifest.val_examples == 0 else ""
+        print_result(f"  homespun compare {name}{data}")
     if manifest.chat:
         print_result(f"  homespun generate --run {name}")
     else:
@@ -63,6 +67,22 @@ def _print_summary(result: Trained, device: str | None) -> None:
     print_result(f"  homespun export --run {name} --out-path my-model")
     if is_demo:
         print_result("  homespun train --model 2m --data YOUR_TEXT --minutes 10")
+
+
+def _print_validation(result: Trained, manifest: RunManifest) -> None:
+    loss, accuracy = f"{result.val_loss:.3f}", f"{result.token_accuracy:.1%}"
+    if result.val_loss_before is not None:
+        loss = f"{result.val_loss_before:.3f} before, {loss} after"
+        accuracy = f"{result.token_accuracy_before:.1%} before, {accuracy} after"
+    print_result(f"Validation loss {loss}, {result.bits_per_byte:.3f} bits per byte.")
+    print_result(f"Token accuracy {accuracy}.")
+    if manifest.val_examples == 0:
+        print_result("Nothing could be held out, so these scores are on the training data, and flatter the model.")
+    elif manifest.chat and manifest.val_examples:
+        print_result(
+            f"These scores are on {counted(manifest.val_examples, 'held-out example')}, token by token. "
+            "Far fewer whole answers may be right."
+        )
 
 
 def _print_demo_sample(result: Trained, devices: str) -> None:

@@ -1,5 +1,6 @@
 """Chats, tokenized once into a file on disk, and read back with one chat as one example."""
 
+import hashlib
 import logging
 import math
 import os
@@ -14,7 +15,7 @@ import numpy as np
 from homespun.data.batching import IGNORE_INDEX, Example, ImageRef
 from homespun.data.chat_encoding import encode_file
 from homespun.data.chat_template import ChatTemplate
-from homespun.data.dataset import DatasetOptions, PreviewRow, held_out_by_source
+from homespun.data.dataset import FIRST_SPLIT, DatasetOptions, PreviewRow, held_out_by_source
 from homespun.data.formats import find_format
 from homespun.data.image_tokens import image_files
 from homespun.data.readers.files import content_key, file_versions, require_unchanged
@@ -27,14 +28,15 @@ from homespun.storage.safetensors_io import Array
 
 log = logging.getLogger(__name__)
 
-CACHE_FORMAT = 3  # raise it when the cache folder's files change, so that an older folder is never misread
+CACHE_FORMAT = 4  # raise it when the cache folder's files change, so that an older folder is never misread
 MIN_CHATS_TO_HOLD_OUT = 20  # with fewer, each chat is too large a part of the data to give up for validation
 
 # The token file holds a trained token as its id, and any other as the id's bitwise complement, which is negative.
 TOKEN_DTYPE = np.dtype("<i4")
 # The index has an entry for each chat. Its `start` and `length` count tokens of the token file. One `row` of the data
-# may give several chats, as when each of its turns is trained by itself.
-INDEX_DTYPE = np.dtype([(name, "<i8") for name in ("start", "length", "trained_tokens", "trained_bytes", "row")])
+# may give several chats, as when each of its turns is trained by itself. Equal chats have the same `digest`.
+INDEX_FIELDS = ("start", "length", "trained_tokens", "trained_bytes", "row", "digest")
+INDEX_DTYPE = np.dtype([(name, "<i8") for name in INDEX_FIELDS])
 
 
 @dataclass(frozen=True)
@@ -92,16 +94,22 @@ class ChatDataset:
     def split(self, count: int, tokenizer: Tokenizer) -> tuple[Self, Self]:
         return self._split_off_rows(self._spaced_rows(count))
 
-    def hold_out(self, count: int, tokenizer: Tokenizer) -> tuple[Self, Self]:
-        if not self.by_source:
-            return self.split(count, tokenizer)
-        ends = np.searchsorted(self.index["start"], self.source_ends)
-        sources = [replace(self, index=index) for index in np.split(self.index, ends[:-1])]
-        counts = held_out_by_source(count, [source.tokens for source in sources], self.mix)
+    def hold_out(self, count: int, tokenizer: Tokenizer, version: int) -> tuple[Self, Self]:
+        sources, counts = [self], [count]
+        if self.by_source:
+            ends = np.searchsorted(self.index["start"], self.source_ends)
+            sources = [replace(self, index=index) for index in np.split(self.index, ends[:-1])]
+            counts = held_out_by_source(count, [source.tokens for source in sources], self.mix, version)
+
+        repeated = self._repeated_rows()
         rows = []
         for source, source_count in zip(sources, counts, strict=True):
-            if source.index["row"][0] != source.index["row"][-1]:  # a source of one row keeps it
+            if source.index["row"][0] == source.index["row"][-1]:  # a source of one row keeps it
+                continue
+            if version == FIRST_SPLIT:
                 rows += source._spaced_rows(source_count)
+            else:
+                rows += source._sampled_rows(source_count, leave_out=repeated)
         return self._split_off_rows(rows)
 
     def with_mix(
@@ -146,11 +154,33 @@ class ChatDataset:
             examples.append(Example(inputs=ids[:-1], targets=targets[1:], image_refs=image_refs))
         return examples
 
+    def _rows_for(self, tokens: int) -> int:
+        """How many rows have about this many tokens in all. At least one."""
+        return max(1, round(tokens / self.tokens * len(np.unique(self.index["row"]))))
+
     def _spaced_rows(self, tokens: int) -> list[int]:
-        """At least one row, and about this many tokens in all: the last row of each of some equal sections."""
+        """The last row of each of some equal sections."""
         rows = np.unique(self.index["row"])
-        count = max(1, round(tokens / self.tokens * len(rows)))
+        count = self._rows_for(tokens)
         return rows[np.arange(1, count + 1) * len(rows) // count - 1].tolist()
+
+    def _sampled_rows(self, tokens: int, leave_out: Array) -> list[int]:
+        """A random row of each of some equal sections. Every tenth row of a file whose labels take turns has one label.
+
+        The run's seed plays no part, so that runs on one file are validated alike.
+        """
+        rows = np.setdiff1d(self.index["row"], leave_out)
+        # A file that repeats most of its rows must not lose the few others to validation.
+        count = min(self._rows_for(tokens), len(rows) // 2)
+        sections = np.array_split(rows, count) if count else []
+        return [int(section[shuffled(0, len(section), seed=0, epoch=n)]) for n, section in enumerate(sections)]
+
+    def _repeated_rows(self) -> Array:
+        """The rows whose last chat occurs more than once. Held out, they would still be trained on."""
+        _, groups, sizes = np.unique(self.index["digest"], return_inverse=True, return_counts=True)
+        rows = self.index["row"]
+        ends_its_row = np.append(rows[1:] != rows[:-1], True)
+        return rows[ends_its_row & (sizes[groups] > 1)]
 
     def _split_off_rows(self, rows: Sequence[int]) -> tuple[Self, Self]:
         """The chats of one row stay together, because a later turn's prompt holds the earlier answers."""
@@ -211,6 +241,11 @@ def _cache_key(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOpti
     )
 
 
+def _digest(tokens: bytes, image_refs: Sequence[ImageRef]) -> int:
+    digest = hashlib.blake2b(tokens + repr(image_refs).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
 def _write_cache(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOptions, folder: Path) -> None:
     log.info("Tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
     template = ChatTemplate(tokenizer)
@@ -224,10 +259,12 @@ def _write_cache(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOp
             for chat in encode_file(path, template, options, row_stats):
                 trained_ids = chat.ids[chat.trained].tolist()
                 trained_bytes = len(tokenizer.decode(trained_ids).encode())
-                index.extend((start, len(chat.ids), len(trained_ids), trained_bytes, row_stats.read))
+                stored = np.where(chat.trained, chat.ids, ~chat.ids).astype(TOKEN_DTYPE).tobytes()
+                digest = _digest(stored, chat.image_refs)
+                index.extend((start, len(chat.ids), len(trained_ids), trained_bytes, row_stats.read, digest))
                 if chat.image_refs:
                     image_refs.append((start, chat.image_refs))
-                file.write(np.where(chat.trained, chat.ids, ~chat.ids).astype(TOKEN_DTYPE).tobytes())
+                file.write(stored)
                 start += len(chat.ids)
             file_ends.append(start)
         file.flush()

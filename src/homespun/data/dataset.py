@@ -17,6 +17,13 @@ log = logging.getLogger(__name__)
 # Without `val_data`, this share of the training tokens is held out, up to a limit that keeps each validation short.
 HELD_OUT_SHARE = 0.02
 MAX_HELD_OUT_TOKENS = 2**15
+# Of a small file that would be two or three rows. So a fine-tune holds out this many tokens, or this share at most.
+ENOUGH_HELD_OUT_TOKENS = 2**13
+MAX_HELD_OUT_SHARE = 0.1
+
+# A run stores the version of the rule that split its data, and resumes by it. So a released rule must never change.
+FIRST_SPLIT = 1  # HELD_OUT_SHARE, evenly spaced. Pretraining still uses it
+FINETUNING_SPLIT = 2  # more of a small file, and of chats only those that occur once
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Dataset(Protocol):
     def split(self, count: int, tokenizer: Tokenizer) -> tuple[Self, Self]:
         """The rest, and about `count` tokens held out from evenly spaced positions."""
 
-    def hold_out(self, count: int, tokenizer: Tokenizer) -> tuple[Self, Self]:
+    def hold_out(self, count: int, tokenizer: Tokenizer, version: int) -> tuple[Self, Self]:
         """As `split`, but of a mixture it takes a part of each source, and never all of one. So it may take nothing."""
 
     def with_mix(
@@ -117,28 +124,36 @@ def require_rows(data: Dataset, setting: str) -> Dataset:
     return data
 
 
-def held_out_by_source(count: int, source_tokens: Sequence[int], weights: Sequence[float]) -> list[int]:
+def spare_tokens(tokens: int, version: int) -> int:
+    """How many of its tokens a dataset, or one source of a mixture, can give up for validation."""
+    usual = int(tokens * HELD_OUT_SHARE)
+    if version == FIRST_SPLIT:
+        return usual
+    return max(usual, min(int(tokens * MAX_HELD_OUT_SHARE), ENOUGH_HELD_OUT_TOKENS))
+
+
+def held_out_by_source(count: int, source_tokens: Sequence[int], weights: Sequence[float], version: int) -> list[int]:
     """The tokens to hold out of each source: its weight's share of `count`, if it is large enough to spare that."""
     return [
-        min(max(int(count * weight / sum(weights)), 1), int(tokens * HELD_OUT_SHARE))
+        min(max(int(count * weight / sum(weights)), 1), spare_tokens(tokens, version))
         for tokens, weight in zip(source_tokens, weights, strict=True)
     ]
 
 
 def split_off_validation(
-    train: Dataset, val: Dataset | None, tokenizer: Tokenizer, most: int
+    train: Dataset, val: Dataset | None, tokenizer: Tokenizer, most: int, version: int = FIRST_SPLIT
 ) -> tuple[Dataset, Dataset]:
     """The training and validation sets, the second of about `most` tokens at most.
 
-    Without `val`, the validation set is held out of `train`.
+    Without `val`, the validation set is held out of `train`, by this `version` of the rule.
     """
     if val is None and train.can_spare_validation():
-        count = min(int(train.tokens * HELD_OUT_SHARE), MAX_HELD_OUT_TOKENS, most)
-        kept, held_out = train.hold_out(max(count, 1), tokenizer)
+        count = min(spare_tokens(train.tokens, version), MAX_HELD_OUT_TOKENS, most)
+        kept, held_out = train.hold_out(max(count, 1), tokenizer, version)
         if len(held_out) > 0:
             return kept, held_out
     if val is None:
-        log.info("With so few examples none is held out, and validation scores the training data.")
+        log.info("With so few different examples none is held out, and validation scores the training data.")
         val = train
     require_rows(val, "val_data")
     if val.tokens > most:

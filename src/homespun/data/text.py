@@ -118,11 +118,11 @@ class TextDataset:
     def split(self, count: int, tokenizer: Tokenizer) -> tuple[Self, Self]:
         return self._split_spans([Span(0, self.tokens)], [count], tokenizer)
 
-    def hold_out(self, count: int, tokenizer: Tokenizer) -> tuple[Self, Self]:
+    def hold_out(self, count: int, tokenizer: Tokenizer, version: int) -> tuple[Self, Self]:
         if not self.by_source:
             return self.split(count, tokenizer)
         sources = [Span(start, end - start) for start, end in pairwise((0, *self.source_ends))]
-        counts = held_out_by_source(count, [source.length for source in sources], self.mix)
+        counts = held_out_by_source(count, [source.length for source in sources], self.mix, version)
         return self._split_spans(sources, counts, tokenizer)
 
     def with_mix(

@@ -80,7 +80,7 @@ class ProgressDisplay:
 def _validation_lines(record: Record) -> str:
     text = (
         f"step {record['step']}  validation loss {record['val_loss']:.3f}  "
-        f"{record['val_bits_per_byte']:.3f} bits/byte  accuracy {record['val_accuracy']:.1%}"
+        f"{record['val_bits_per_byte']:.3f} bits/byte  token accuracy {record['val_accuracy']:.1%}"
     )
     for prompt, sample in record.get("samples", {}).items():
         text += f"\n  {prompt!r} -> {sample!r}"

@@ -22,7 +22,7 @@ METRIC_LABELS = {
     "loss": "Training loss, last step",
     "val_loss": "Validation loss",
     "val_bits_per_byte": "Validation bits per byte",
-    "val_accuracy": "Validation accuracy",
+    "val_accuracy": "Validation token accuracy",
 }
 # These say where and how a run was carried out. They do not change what it learned.
 OMITTED_SETTINGS = (*PLACEMENT_SETTINGS, *REPORTING_SETTINGS, *PER_COMMAND_SETTINGS, "peer_timeout")

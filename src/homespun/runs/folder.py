@@ -58,7 +58,7 @@ class RunFolder:
 
     def has_trained(self) -> bool:
         """Whether the run has ever taken a step."""
-        return bool(self.checkpoints.paths()) or any(read_metrics(self.metrics))
+        return bool(self.checkpoints.paths()) or any("loss" in record for record in read_metrics(self.metrics))
 
     def manifest(self) -> RunManifest:
         return RunManifest.from_json(read_record(self.path / "run.json"))

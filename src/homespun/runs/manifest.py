@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from homespun.data.dataset import FIRST_SPLIT
 from homespun.model.config import LIBRARY
 from homespun.model.hf_info import CAUSAL_LM
 
@@ -21,6 +22,8 @@ class RunManifest:
     lora: dict[str, Any] | None  # a LoraConfig, as JSON
     quantized: dict[str, Any]  # a QuantConfig for each quantized module, as JSON
     tokenizer_files: dict[str, str] = field(default_factory=dict)  # a digest of each. Older runs have none
+    split_version: int = FIRST_SPLIT  # of the rule by which validation data is held out
+    val_examples: int | None = None  # 0 if validation scores the training data. Older runs do not say
 
     def to_json(self) -> dict[str, Any]:
         """The keys are part of the stored format, and stay as they are when a field is renamed."""
@@ -34,6 +37,8 @@ class RunManifest:
             "lora": self.lora,
             "packed": self.quantized,
             "tokenizer_files": self.tokenizer_files,
+            "split_version": self.split_version,
+            "val_examples": self.val_examples,
         }
 
     @classmethod
@@ -51,4 +56,6 @@ class RunManifest:
             lora=record["lora"],
             quantized=record["packed"],
             tokenizer_files=record.get("tokenizer_files", {}),
+            split_version=record.get("split_version", FIRST_SPLIT),
+            val_examples=record.get("val_examples"),
         )

@@ -15,7 +15,8 @@ class TrainState:
     finished: bool = False  # whether the last step has been taken
 
     first_loss: float | None = None  # of the run's first step, before any update
-    validated: int = 0  # the step of the latest validation
+    first_val_seconds: float = 0.0  # what the validation before the first step took
+    validated: int = 0  # the step of the latest validation. It is below the start until that first one is done
     val_loss: float | None = None
     best_loss: float | None = None
     plateau_loss: float | None = None  # the last validation loss that counted as an improvement
@@ -42,6 +43,7 @@ class TrainState:
             "seconds": self.seconds,
             "finished": self.finished,
             "first_loss": self.first_loss,
+            "first_val_seconds": self.first_val_seconds,
             "validated": self.validated,
             "val_loss": self.val_loss,
             "best_loss": self.best_loss,
@@ -61,6 +63,7 @@ class TrainState:
             seconds=record["seconds"],
             finished=record["finished"],
             first_loss=record.get("first_loss"),
+            first_val_seconds=record.get("first_val_seconds", 0.0),
             validated=record["validated"],
             val_loss=record["val_loss"],
             best_loss=record["best_loss"],

@@ -192,8 +192,8 @@ class _TraceBuilder:
             self._add_reading(event)
         elif kind == "sleep":
             self.trace.sleeps.append((step, event["seconds"]))
-        # Every run ends with a validation and a save, so the last of each is not counted as overhead.
-        elif kind == "validation" and not event.get("last"):
+        # Every run ends with a validation and a save, and a fine-tune begins with a validation. These are no overhead.
+        elif kind == "validation" and not (event.get("first") or event.get("last")):
             self.validations.add((step, event["seconds"]))
         elif kind == "save" and not event.get("last"):
             self.saves.add((step, event["seconds"]))

@@ -45,6 +45,10 @@ LENGTH_DEPENDENT = ("batch_size", *MUON_DECAYS)
 # The length assumed for a run in minutes. People choose a model to suit their machine, so one figure serves for all.
 TOKENS_PER_MINUTE = 300_000
 
+# A fine-tune repeats little data until it has taken about this many steps. benchmarks/small_data.py has the sweep.
+ENOUGH_STEPS = 100
+MAX_EPOCHS = 5
+
 
 def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dict[str, Any]:
     """For a preset. `tokens` is the length of a run that is set in epochs, once the data has been counted."""
@@ -112,6 +116,11 @@ def finetuning_defaults(method: str, seq_len: int, optimizer: str | None) -> dic
         "weight_decay": 0.0,
         "beta2": 0.99,
     }
+
+
+def finetuning_epochs(steps_per_epoch: int) -> int:
+    """The length of a fine-tune for which none is given."""
+    return min(math.ceil(ENOUGH_STEPS / steps_per_epoch), MAX_EPOCHS)
 
 
 def _muon_defaults(tokens: float) -> dict[str, float]:

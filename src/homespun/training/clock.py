@@ -54,8 +54,11 @@ class RunClock:
     def elapsed(self) -> float:
         return self.now() - self.started
 
-    def learning_rate(self, step: int) -> tuple[float, bool]:
-        """The rate of a step whose gradient is ready, and whether that step is the last."""
+    def learning_rate(self, step: int, first_val_seconds: float = 0.0) -> tuple[float, bool]:
+        """The rate of a step whose gradient is ready, and whether that step is the last.
+
+        The validation before the first step comes out of the budget, but the schedule starts only after it.
+        """
         if self.steps is not None:
             return self.schedule.at_step(step, self.steps), step >= self.steps
 
@@ -63,9 +66,10 @@ class RunClock:
         step_seconds = statistics.median(self.recent_step_seconds) if self.steps_timed > 1 else 0.0
         # Training ends in time for the last validation, but gets at least half of the budget.
         reserved = self.validation_seconds or step_seconds * self.validation_steps
-        end = max(self.budget_seconds - reserved, self.budget_seconds / 2)
-        is_last = self.elapsed() + step_seconds > end
-        progress = 1.0 if is_last else self.elapsed() / end
+        end = max(self.budget_seconds - first_val_seconds - reserved, self.budget_seconds / 2)
+        elapsed = self.elapsed() - first_val_seconds
+        is_last = elapsed + step_seconds > end
+        progress = 1.0 if is_last else elapsed / end
         return self.schedule.at_time(step, progress), is_last
 
     def seconds_left(self, step: int) -> float:
@@ -80,7 +84,7 @@ class RunClock:
         if state.validated >= state.step:
             return False
         every = self.config.eval_every
-        return state.finished or bool(every and state.step % every == 0)
+        return state.step == self.config.start_step or state.finished or bool(every and state.step % every == 0)
 
     def save_due(self, step: int) -> bool:
         if self.config.save_every:

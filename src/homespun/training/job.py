@@ -27,8 +27,9 @@ from homespun.model.spec import ModelSpec
 from homespun.objectives.base import Objective
 from homespun.objectives.next_token import NextToken
 from homespun.optim.rules import Optimizer
-from homespun.settings.presets import LENGTH_DEPENDENT, pretraining_defaults
+from homespun.settings.presets import LENGTH_DEPENDENT, finetuning_epochs, pretraining_defaults
 from homespun.settings.run_config import RunConfig
+from homespun.settings.schema import LENGTH_SETTINGS
 from homespun.storage.safetensors_io import Array
 from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
@@ -53,6 +54,7 @@ class Job:
     val: Dataset
     objective: Objective
     workload: Workload
+    holds_out: bool  # False if validation scores the training data
 
     def rows(self, step: int) -> list[Example]:
         """The rows of a step. They depend only on the seed and the step, so a resume needs no data loader state."""
@@ -118,11 +120,14 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
     if config.mix:
         file_counts = list(accumulate(len(paths) for paths in files.by_entry))
         train = train.with_mix(file_counts, config.data, config.mix, files.mix_by_source)
-    train, val = split_off_validation(require_rows(train, "data"), val, tokenizer, config.val_tokens)
+    all_tokens = require_rows(train, "data").tokens
+    train, val = split_off_validation(train, val, tokenizer, config.val_tokens, spec.split_version)
 
     # A resumed run has these defaults stored, and the demo has a batch size of its own.
     if config.epochs and config.data and not spec.base and not resuming:
         config = config.replace(**_defaults_for_length(spec, config.epochs * train.tokens))
+    if spec.base and not resuming and spec.settings.given.keys().isdisjoint(LENGTH_SETTINGS):
+        config = config.replace(epochs=finetuning_epochs(train.steps_for_epochs(1, config.batch_size)))
 
     workload = _workload(config, model_spec).with_data(train, val)
     if config.epochs:
@@ -144,6 +149,7 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         val=val,
         objective=choose_objective(config),
         workload=workload,
+        holds_out=bool(files.val) or train.tokens < all_tokens,
     )
 
 

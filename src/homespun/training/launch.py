@@ -22,6 +22,7 @@ from homespun.training.cluster_launch import train_on_cluster
 from homespun.training.events import StepEvent
 from homespun.training.lr_finder import sweep_rates
 from homespun.training.monitor import keep_awake
+from homespun.training.outcome import warn_if_worse
 from homespun.training.preflight import load_and_plan
 from homespun.training.recovery import train_with_recovery
 from homespun.training.resolve import run_name
@@ -44,6 +45,13 @@ class Trained:
     loss: float
     val_loss: float
     bits_per_byte: float
+    token_accuracy: float = math.nan  # the share of the validation tokens that were the model's first choice
+    # Those of the model that a fine-tune started from.
+    val_loss_before: float | None = None
+    token_accuracy_before: float | None = None
+    # The checkpoint with the lowest validation loss.
+    best_step: int | None = None
+    best_val_loss: float | None = None
 
 
 def run_training(settings: Settings) -> Generator[StepEvent]:
@@ -75,6 +83,8 @@ def run_training(settings: Settings) -> Generator[StepEvent]:
             error.args = (f"{error}{WITHOUT_OVERWRITE}",)
         raise
 
+    result = summary(folder)
+    warn_if_worse(folder, result.val_loss, result.val_loss_before)
     gc.collect()  # free the model before the plotting library is imported
     release_heap()
     draw_runs([folder], folder.loss_plot)
@@ -119,9 +129,13 @@ def _train_on_one_device(settings: Settings, device_name: str) -> Generator[Step
 def summary(folder: RunFolder) -> Trained:
     checkpoint = folder.checkpoints.last()
     assert checkpoint
+    best = folder.checkpoints.best()
+    before: Record = {}
     latest: Record = {}
     for record in read_metrics(folder.metrics):
         latest |= record
+        if "loss" not in latest:  # no step has been taken
+            before = record
     return Trained(
         name=folder.path.name,
         path=folder.path,
@@ -131,4 +145,9 @@ def summary(folder: RunFolder) -> Trained:
         loss=latest.get("loss", math.nan),
         val_loss=latest.get("val_loss", math.nan),
         bits_per_byte=latest.get("val_bits_per_byte", math.nan),
+        token_accuracy=latest.get("val_accuracy", math.nan),
+        val_loss_before=before.get("val_loss"),
+        token_accuracy_before=before.get("val_accuracy"),
+        best_step=best.state.step if best else None,
+        best_val_loss=best.val_loss if best else None,
     )

@@ -1,11 +1,13 @@
-"""Saying so when a run ends no better than it began."""
+"""Saying so when a run ends no better than it began, or worse than it was on the way."""
 
 import logging
+import shlex
 from collections.abc import Callable
 
 import numpy as np
 
 from homespun.cluster.parallel import Parallel
+from homespun.runs.folder import RunFolder
 from homespun.scoring.perplexity import score_batches
 from homespun.training.job import Job
 
@@ -13,6 +15,7 @@ log = logging.getLogger(__name__)
 
 CLEAR_GAIN = 0.2  # a validation loss this far below the first step's loss needs no second look
 MIN_GAIN = 0.01  # rows that were trained on should have lost at least this share of their loss
+CLEARLY_WORSE = 0.01  # a rise in the validation loss, which is one of 1% in perplexity
 
 
 def warn_if_no_better(
@@ -32,4 +35,24 @@ def warn_if_no_better(
         log.warning(
             f"This run ended no better than it began: the loss on its first batch was {first_loss:.3f}, and is now "
             f"{loss:.3f}. If the loss rose or jumped, lower --lr. If it stayed flat, train longer or raise --lr."
+        )
+
+
+def warn_if_worse(folder: RunFolder, val_loss: float, val_loss_before: float | None) -> None:
+    """Name the model that validated best, if that is not the run's last checkpoint."""
+    best = folder.checkpoints.best()
+    if best is None or best.val_loss is None:
+        return
+    base = folder.manifest().base
+    if base and val_loss_before is not None and val_loss_before < min(best.val_loss, val_loss - CLEARLY_WORSE):
+        log.warning(
+            f"Validation got worse: the loss was {val_loss_before:.3f} before training and is now {val_loss:.3f}, and "
+            f"no checkpoint is better than the base model. Keep to the base (--run {shlex.quote(base['name'])}), or "
+            "train again with a lower --lr, fewer --epochs or more data."
+        )
+    elif best.val_loss < val_loss - CLEARLY_WORSE:
+        log.warning(
+            f"Validation got worse: the loss was {best.val_loss:.3f} at step {best.state.step} and is now "
+            f"{val_loss:.3f}, which is a sign of overfitting. To use that earlier checkpoint, pass --checkpoint best "
+            "to generate, compare or export."
         )

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from homespun.data.dataset import FINETUNING_SPLIT, FIRST_SPLIT
 from homespun.data.kinds import CHAT, TEXT, DataKind
 from homespun.data.media import has_images
 from homespun.data.readers.hub import PEEK_TOKENS, is_remote, local_files
@@ -52,6 +53,7 @@ class JobSpec:
     data_kind: DataKind
     base: Pretrained | None  # the model to fine-tune
     architecture: Architecture | None  # the model to pretrain with `from_scratch`. With neither, it is a preset
+    split_version: int  # of the rule by which validation data is held out
 
     @cached_property
     def named_tokenizer(self) -> Tokenizer | None:
@@ -135,7 +137,7 @@ def resolve(
     names = {"name": run_name(settings), "model": model}
     config = RunConfig.model_validate(defaults | values | _absolute_paths(settings, data, val_data) | names)
     check_config(settings, config)
-    return JobSpec(settings, config, data_kind, base, architecture)
+    return JobSpec(settings, config, data_kind, base, architecture, FINETUNING_SPLIT if base else FIRST_SPLIT)
 
 
 def run_name(settings: Settings) -> str:

@@ -50,7 +50,7 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
         if architecture:
             hf_config = architecture.hf_config | library_keys(manifest)
             architecture = replace(architecture, hf_config=hf_config, model_config=read_model_config(hf_config))
-    return replace(spec, config=config, base=base, architecture=architecture)
+    return replace(spec, config=config, base=base, architecture=architecture, split_version=manifest.split_version)
 
 
 def _changed_settings(spec: JobSpec, stored: RunConfig, compared: set[str]) -> list[str]:

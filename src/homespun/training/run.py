@@ -116,4 +116,6 @@ class Run(ExitStack):
             base={"name": base.name, "version": base.version, "key": base.key} if base else None,
             lora=model_spec.lora.to_json() if model_spec.lora else None,
             quantized={module: quant_config.to_json() for module, quant_config in model_spec.quantized.items()},
+            split_version=self.spec.split_version,
+            val_examples=len(job.val) if job.holds_out else 0,
         )

@@ -50,7 +50,7 @@ def open_trainer(
         if plan.workload.processes == 1 and received_signal():
             raise Stopped(received_signal())
 
-    state = checkpoint.state if checkpoint else new_state(job.config)
+    state = checkpoint.state if checkpoint else new_state(job)
     state.placement = plan.placement
     announce_plan(job.config, plan, job.base)
     if folder:
@@ -85,8 +85,11 @@ def open_trainer(
         yield Trainer(job, parallel, state, clock, guard, monitor, recorder, received_signal, check_in)
 
 
-def new_state(config: RunConfig) -> TrainState:
-    return TrainState(step=config.start_step, validated=config.start_step)
+def new_state(job: Job) -> TrainState:
+    """Weights that are trained already are validated before the first step, to show what the run changed."""
+    step = job.config.start_step
+    validates_first = job.base and job.config.eval_every != 0
+    return TrainState(step=step, validated=step - 1 if validates_first else step)
 
 
 def _with_intervals(job: Job, plan: DevicePlan, parallel: Parallel, state: TrainState) -> RunConfig:

@@ -78,7 +78,8 @@ class Trainer:
         state = self.state
         try:
             self._within_memory(lambda: dry_run(self.engine, self.job, self._check_signal_and_memory))
-            yield from self._validate_and_save(save_due=False)  # the run may have stopped just before a validation
+            # A fine-tune begins with a validation, and any run may have stopped just before one.
+            yield from self._validate_and_save(save_due=False)
             while not state.finished:
                 with self._profiling() as profiled:
                     record, decision = self.train_step(profiled)
@@ -195,8 +196,12 @@ class Trainer:
             record_validation(state, job.config, scores.loss)
 
         seconds = self.monitor.clock() - started
-        self.clock.validation_took(seconds)
-        self.monitor.note("validation", seconds=seconds, last=state.finished)
+        is_first = state.step == job.config.start_step
+        if is_first:  # this one may include compiling, so it says little about the later ones
+            state.first_val_seconds = seconds
+        else:
+            self.clock.validation_took(seconds)
+        self.monitor.note("validation", seconds=seconds, first=is_first, last=state.finished)
         record: Record = {
             "step": state.step,
             "val_loss": scores.loss,
@@ -298,7 +303,7 @@ class Trainer:
 
     def _decide(self, step: int) -> Decision:
         """Clocks differ between machines, so the first process's decides for all. A signal to any of them stops all."""
-        lr, is_last_step = self.clock.learning_rate(step)
+        lr, is_last_step = self.clock.learning_rate(step, self.state.first_val_seconds)
         mine = Decision(lr, is_last_step, self.clock.save_due(step), self.received_signal())
         everyone = [Decision(*values) for values in self.parallel.all_gather(*mine).tolist()]
         first = everyone[0]
@@ -399,6 +404,8 @@ class Trainer:
         wider = "bfloat16" if self.guard.device.kind == "metal" else "float32"  # every Mac can compute in bfloat16
         if self.scales_loss and not self.state.updates:  # no weight has changed, so the learning rate is not at fault
             advice = f"This model's activations overflow float16. Start it over with --overwrite --precision {wider}."
+        elif self.state.step == self.job.config.start_step:
+            advice = "No weight had changed yet, so the fault is in the model that the run starts from."
         elif self.scales_loss:
             advice += f" If the loss was not rising, the activations overflowed float16: use --precision {wider}."
         return HomespunError(f"The run diverged: at step {self.state.step} {reason}. {kept} {advice}")
