@@ -32,8 +32,8 @@ TOPICS = """budget hiring safety travel design pricing launch audit training roa
 billing support privacy testing"""
 ANIMALS = """heron otter badger falcon rabbit beaver lizard pigeon weasel turtle raven ferret salmon eagle toad fox swan
 hedgehog"""
-PLACES = """bridge meadow harbor orchard quarry canal forest marsh station garden tower beach farm lake mill church school
-cliff"""
+PLACES = """bridge meadow harbor orchard quarry canal forest marsh station garden tower beach farm lake mill church
+school cliff"""
 THINGS = {
     "K1": "apple pear mango plum cherry lemon peach grape melon banana apricot orange",
     "K2": "hammer wrench drill chisel saw pliers shovel axe screwdriver rake clamp crowbar",
