@@ -4,11 +4,12 @@ These functions return values and print nothing unless asked. Notices go to the 
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Literal, overload
 
+from homespun.backends.release import frees_memory
 from homespun.charts import draw_runs, require_image_path
 from homespun.cluster.topology import find_topology
 from homespun.commands.plan_table import Table, plan_table
@@ -16,6 +17,7 @@ from homespun.commands.planning import Machine, plan_job
 from homespun.commands.previewing import Preview, preview_job
 from homespun.compat.legacy_runs import LegacyRun
 from homespun.config_files import read_config, read_settings
+from homespun.data.in_memory import DataLike
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.selection import usable_files
 from homespun.data.tokenizer import read_special_tokens
@@ -28,6 +30,7 @@ from homespun.diagnosis.reports import (
     examine_runs,
     review_roofline,
 )
+from homespun.display.terminal import printing_notices
 from homespun.errors import InputError
 from homespun.hardware.devices import find_device
 from homespun.inference.generator import open_generator
@@ -42,24 +45,18 @@ from homespun.runs.traces import trace_of
 from homespun.scoring.evaluation import TaskScores, evaluate_data, evaluate_tasks
 from homespun.scoring.perplexity import Scores
 from homespun.settings.schema import PlanRequest, PreviewRequest, SweepRequest, TrainRequest
+from homespun.settings.signatures import show_settings, takes
 from homespun.storage.files import new_folder, require_vacant
 from homespun.training.launch import Trained, run_training, summary
 from homespun.training.lr_finder import Sweep, find_rate
 from homespun.training.resolve import run_name
 
-P = ParamSpec("P")
-R = TypeVar("R")
 PathLike = str | Path
 RunLike = PathLike | Trained  # a name, a folder, or what `train` returned
 OffloadSetting = Literal["auto", "on", "off"]
 
 DEFAULT_VOCAB_SIZE = 8192  # that of the small presets
 HUB_TOKENS_PER_ENTRY = 1000  # of the vocabulary: about the sample that training a BPE takes
-
-
-def _takes(schema: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[P, R]]:
-    """Give type checkers the schema's fields as a function's keywords, without declaring them a second time."""
-    return lambda function: function
 
 
 def _locate(run: RunLike) -> PathLike:
@@ -71,28 +68,30 @@ def _with_model_located(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"model": str(model.path)} if isinstance(model, Trained) else settings
 
 
-@_takes(TrainRequest)
+@takes(TrainRequest)
+@frees_memory
 def train(
     *, progress: bool = False, on_record: Callable[[dict[str, Any]], None] | None = None, **settings: Any
 ) -> Trained:
     """Train a model to the end, resuming the run of this name if there is one.
 
-    `progress` shows the progress display on standard error. `on_record` is called with each new row of metrics.jsonl.
+    Ctrl-C, or interrupting a notebook's kernel, saves the run. The same call then continues it.
     """
     from homespun.display.progress import ProgressDisplay  # the rich package would slow every other command's start
 
-    given = read_settings(_with_model_located(settings))
-    events = run_training(given)
-    # Closing the generator unlocks the run folder at once, even if `on_record` raises.
-    with closing(events), ProgressDisplay() as display:
-        for event in events:
-            if progress:
-                display.update(event)
-            if on_record:
-                on_record(dict(event.record))
-    folder = RunFolder(RUNS / run_name(given))
-    review_roofline(trace_of(folder.path.name, read_metrics(folder.health)))
-    return summary(folder)
+    with printing_notices() if progress else nullcontext():
+        given = read_settings(_with_model_located(settings))
+        events = run_training(given)
+        # Closing the generator unlocks the run folder at once, even if `on_record` raises.
+        with closing(events), ProgressDisplay() as display:
+            for event in events:
+                if progress:
+                    display.update(event)
+                if on_record:
+                    on_record(dict(event.record))
+        folder = RunFolder(RUNS / run_name(given))
+        review_roofline(trace_of(folder.path.name, read_metrics(folder.health)))
+        return summary(folder)
 
 
 @overload
@@ -105,7 +104,7 @@ def plan(
     **settings: Any,
 ) -> Table: ...
 @overload
-@_takes(PlanRequest)
+@takes(PlanRequest)
 def plan(
     *, hardware: str | None = None, link: str | None = None, ram: str | int | None = None, **settings: Any
 ) -> Plan: ...
@@ -126,7 +125,10 @@ def plan(
     return plan_table(given, machine) if table else plan_job(given, machine)
 
 
-@_takes(PreviewRequest)
+show_settings(plan, PlanRequest)  # a decorator would hide the overloads from type checkers
+
+
+@takes(PreviewRequest)
 def preview(*, examples: int = 20, **settings: Any) -> Preview:
     """The first examples as they would be trained on, and what became of every row."""
     if examples < 0:
@@ -134,7 +136,8 @@ def preview(*, examples: int = 20, **settings: Any) -> Preview:
     return preview_job(read_settings(_with_model_located(settings)), examples)
 
 
-@_takes(SweepRequest)
+@takes(SweepRequest)
+@frees_memory
 def find_lr(*, out_path: PathLike | None = None, **settings: Any) -> Sweep:
     """Sweep the learning rate, plot the loss against it and suggest one. No run is made or changed."""
     given = read_settings(_with_model_located(settings))
@@ -200,6 +203,7 @@ def load(
     return LoadedModel(generator)
 
 
+@frees_memory
 def generate(
     run: RunLike,
     prompt: str | Sequence[dict[str, Any]] = "",
@@ -249,9 +253,10 @@ def generate(
     return "".join(model.stream(prompt, image=image, **asdict(sampler)))
 
 
+@frees_memory
 def eval(
     run: RunLike,
-    data: PathLike | Sequence[PathLike] = (),
+    data: DataLike = (),
     *,
     tasks: str | Sequence[str] = (),
     shots: int | None = None,
@@ -314,6 +319,7 @@ def plot(*runs: RunLike, out_path: PathLike | None = None) -> Path:
     return path
 
 
+@frees_memory
 def export(
     run: RunLike,
     out_path: PathLike,
@@ -344,7 +350,7 @@ def export(
 
 def tokenizer(
     *,
-    data: PathLike | Sequence[PathLike] | None = None,
+    data: DataLike | None = None,
     vocab_size: int | None = None,
     out_path: PathLike | None = None,
     special_tokens: str | dict[str, str] | None = None,

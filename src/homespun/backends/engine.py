@@ -8,6 +8,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from homespun.backends import fast_paths
 from homespun.backends.batch_generation import BatchGeneration
+from homespun.backends.release import release_after_call
 from homespun.backends.sampling import Draw
 from homespun.data.batching import Batch, ImageRef
 from homespun.errors import InputError
@@ -191,7 +192,7 @@ def open_engine(
     if device.backend != "mlx":
         from homespun.backends.torch.engine import TorchEngine
 
-        return TorchEngine(device, model_spec, execution, optimizer, sharded, base_files)
+        return release_after_call(TorchEngine(device, model_spec, execution, optimizer, sharded, base_files), device)
 
     tower = None
     if config.tower:
@@ -203,7 +204,7 @@ def open_engine(
     import_mlx()
     from homespun.backends.mlx.engine import MlxEngine
 
-    return MlxEngine(device, model_spec, execution, optimizer, tower, base_files)
+    return release_after_call(MlxEngine(device, model_spec, execution, optimizer, tower, base_files), device)
 
 
 def no_tower_training_on_mlx(device_name: str) -> InputError:

@@ -11,6 +11,7 @@ from homespun.loading.sources import MAX_DEFAULT_SEQ_LEN
 from homespun.model.config import read_model_config
 from homespun.model.spec import ModelSpec
 from homespun.planning.plan import Plan
+from homespun.results import readable
 from homespun.settings.schema import Settings, flag
 from homespun.settings.validation import validate_settings
 from homespun.training.resolve import resolve
@@ -69,6 +70,7 @@ class Row:
     plan: Plan  # without `alternatives`
 
 
+@readable
 @dataclass(frozen=True)
 class Table:
     """What `homespun.plan(table=True)` returns. Its field names are public, and are the keys of its --json."""

@@ -16,6 +16,7 @@ from homespun.diagnosis.summary import Summary, summarize
 from homespun.errors import HomespunError, InputError
 from homespun.hardware.cuda import gpu_count
 from homespun.hardware.devices import Device, find_device, has_windows_driver
+from homespun.results import readable
 from homespun.runs.folder import RunFolder
 from homespun.runs.metrics import read_metrics
 from homespun.runs.traces import Finding, Trace, trace_of
@@ -54,6 +55,7 @@ class LinkReport(TypedDict):
     sum_is_right: bool
 
 
+@readable
 @dataclass(frozen=True)
 class Report:
     """What `homespun.doctor` returns. Each examination fills in only the fields that concern it."""

@@ -1,4 +1,4 @@
-"""The progress of a run: a live bar on a terminal, and plain lines when standard error is a file or a pipe."""
+"""The progress of a run: a live bar on a terminal or in a notebook, and plain lines in a file or a pipe."""
 
 import contextlib
 import statistics
@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from homespun.display.notebook import NotebookBar, in_notebook
 from homespun.display.terminal import print_notice
 from homespun.runs.metrics import Record
 from homespun.training.events import StepEvent
@@ -21,9 +22,10 @@ SPEED_WINDOW = 20  # the speed shown is the median of this many steps, so that o
 
 
 class ProgressDisplay:
-    """Shows each step and each validation on standard error. Leaving the `with` block removes the bar."""
+    """Shows each step and each validation. Leaving the `with` block removes a terminal's bar."""
 
     def __init__(self) -> None:
+        self.notebook = NotebookBar() if in_notebook() else None
         self.on_terminal = sys.stderr.isatty()
         status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
         self.bar = Progress(BarColumn(None), status, console=Console(stderr=True), transient=True, refresh_per_second=4)
@@ -36,18 +38,23 @@ class ProgressDisplay:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self.notebook:
+            self.notebook.close()
         if self.bar.live.is_started:
             with contextlib.suppress(OSError):  # the terminal may have been closed
                 self.bar.stop()
 
     def update(self, event: StepEvent) -> None:
         if "val_loss" in event.record:
-            print_notice(_validation_lines(event.record))
+            show = self.notebook.show_validation if self.notebook else print_notice
+            show(_validation_lines(event.record))
             return
 
         self.recent_steps.append(event.record)
         now = time.monotonic()
-        if self.on_terminal:
+        if self.notebook:
+            self.notebook.show_step(self._status_line(event), self._fraction_done(event, now))
+        elif self.on_terminal:
             self.bar.update(self.task, description=self._status_line(event), completed=self._fraction_done(event, now))
             self.bar.start()
         elif now >= self.next_line_time or event.record["step"] == event.steps:

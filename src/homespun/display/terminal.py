@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -72,3 +73,27 @@ def set_up() -> None:
     logger = logging.getLogger("homespun")
     logger.setLevel(logging.INFO)
     logger.addHandler(_HANDLER)
+
+
+@contextlib.contextmanager
+def printing_notices() -> Iterator[None]:
+    """Print the notices for a while, except those that the calling program's own logging prints already."""
+    logger = logging.getLogger("homespun")
+    handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else [])]
+    levels = [handler.level for handler in handlers if _prints(handler)]
+    handler = _NoticeHandler()
+    handler.addFilter(lambda record: all(record.levelno < level for level in levels))
+
+    previous_level = logger.level
+    if previous_level == logging.NOTSET:  # a level that was set is the user's choice
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(previous_level)
+
+
+def _prints(handler: logging.Handler) -> bool:
+    return isinstance(handler, _NoticeHandler) or getattr(handler, "stream", None) in (sys.stdout, sys.stderr)

@@ -13,6 +13,7 @@ from homespun.planning.cluster import ClusterPlan
 from homespun.planning.memory import memory_parts
 from homespun.planning.offloading import fits_in_ram
 from homespun.planning.speed import step_seconds
+from homespun.results import readable
 from homespun.runs.checkpoints import KEEP_LAST
 
 MAX_CHECKPOINTS = KEEP_LAST + 2  # on disk at once: the last ones, the best one, and the one being written
@@ -48,6 +49,7 @@ class Comparison:
     seconds: float | None
 
 
+@readable
 @dataclass(frozen=True)
 class Plan:
     """What `homespun.plan` returns. Its field names are public, and are the keys of `homespun plan --json`."""

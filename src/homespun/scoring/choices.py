@@ -12,6 +12,7 @@ import numpy as np
 from homespun.data.readers.rows import ReadOptions, RowStats, read_rows
 from homespun.data.stored_rows import source_name
 from homespun.errors import InputError
+from homespun.results import readable
 from homespun.scoring.loglikelihood import LoglikelihoodScorer
 from homespun.scoring.perplexity import Scores
 
@@ -28,6 +29,7 @@ class Question(NamedTuple):
     answer: int  # the index of the right choice
 
 
+@readable
 @dataclass(frozen=True)
 class ChoiceScores(Scores):
     """The inherited scores are those of the right answers' tokens."""

@@ -20,6 +20,7 @@ from homespun.inference.loading import load_engine
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.towers import has_unloaded_tower, with_tower
 from homespun.loading.vocabulary import require_data_embedded
+from homespun.results import readable
 from homespun.scoring.choices import holds_questions, read_questions, score_questions
 from homespun.scoring.loglikelihood import LoglikelihoodScorer, require_finite
 from homespun.scoring.perplexity import Scores, score_data
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 SAMPLE_ROWS = 20  # of each file, in which the run's columns are looked for
 
 
+@readable
 @dataclass(frozen=True)
 class TaskScores:
     tasks: dict[str, dict[str, float]]  # lm-eval's metrics for each task

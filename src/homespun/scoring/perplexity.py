@@ -12,12 +12,14 @@ from homespun.data.batching import Batch
 from homespun.data.dataset import Dataset
 from homespun.offload.grouping import groups_within
 from homespun.planning.inference import PASS_TOKENS
+from homespun.results import readable
 from homespun.storage.safetensors_io import Array
 
 EXAMPLES_AT_ONCE = 256  # enough to pack or bucket well, and few enough to hold in memory
 MAX_EXPONENT = 700  # math.exp overflows just above this
 
 
+@readable
 @dataclass(frozen=True)
 class Scores:
     loss: float  # nats per token

@@ -11,6 +11,7 @@ from homespun.charts import draw_sweep
 from homespun.errors import HomespunError
 from homespun.planning.budget import single_device
 from homespun.planning.planner import DevicePlan
+from homespun.results import readable
 from homespun.settings.schema import Settings
 from homespun.storage.safetensors_io import Array
 from homespun.training.job import Job, load_new_job
@@ -27,6 +28,7 @@ BACK_OFF = 4  # the rate at the lowest loss is already on the edge of instabilit
 MIN_POINTS = 5
 
 
+@readable
 @dataclass(frozen=True)
 class Sweep:
     lr: float  # the suggestion
