@@ -1,0 +1,73 @@
+"""What is settled about the rows before any model is loaded: the metric, the answers' length, and which rows fit."""
+
+import logging
+from collections.abc import Sequence
+from statistics import median
+
+from homespun.comparing.contenders import Contender
+from homespun.comparing.measuring import model_for, prompt_for
+from homespun.data.prompts import PromptRow
+from homespun.data.unusable import UnusableRow
+from homespun.errors import InputError
+from homespun.rewards.answers import reference_answer
+from homespun.rewards.base import Reward
+from homespun.rewards.metrics import choose_metric
+from homespun.units import counted
+
+log = logging.getLogger(__name__)
+
+LONG_REFERENCE_WORDS = 15  # a model seldom repeats more than this word for word
+SPARE_TOKENS = 32  # for a code block, or the tags around a tool call or an empty thought
+FREE_FORM_TOKENS = 256  # where an answer may work its way to the result
+WHOLE_ANSWER_METRICS = ("exact", "json")  # an answer that is much longer than its reference is wrong anyway
+
+
+def default_metric(rows: Sequence[PromptRow]) -> Reward:
+    references = [reference_answer(row.reference) for row in rows if row.reference]
+    metric, reason = choose_metric(references)
+    log.info("Scoring with --metric %s, as %s.", metric.name, reason)
+    if metric.name == "exact" and median(len(answer.text.split()) for answer in references) > LONG_REFERENCE_WORDS:
+        log.warning(
+            "These references are long, so even a good answer will seldom match one word for word. "
+            "Go by the loss and read the answers, or score them with your own --metric FILE.py:NAME."
+        )
+    return metric
+
+
+def default_max_tokens(rows: Sequence[PromptRow], contenders: Sequence[Contender], metric: Reward) -> int:
+    """Half as much again as the longest reference, with its reasoning, in any of the models' tokens."""
+    references = [reference_answer(row.reference) for row in rows if row.reference]
+    texts = [f"{reference.reasoning} {reference}" for reference in references]
+    lengths = [len(ids) for contender in contenders for ids in contender.model.tokenizer.encode_all(texts)]
+    fitting = max(lengths, default=0) * 3 // 2 + SPARE_TOKENS
+    return fitting if metric.name in WHOLE_ANSWER_METRICS else max(fitting, FREE_FORM_TOKENS)
+
+
+def askable_rows(rows: Sequence[PromptRow], contenders: Sequence[Contender]) -> list[PromptRow]:
+    """A row that one model cannot be asked is left out for all, so that their scores are of the same rows."""
+    for contender in contenders:
+        model_for(contender, rows)
+    askable = []
+    problems = []
+    for row in rows:
+        problem = next(filter(None, (_problem(contender, row) for contender in contenders)), None)
+        if problem:
+            problems.append(f"{row.place}: {problem}")
+        else:
+            askable.append(row)
+    if not askable:
+        raise InputError(f"None of the rows can be used. {problems[0]}.")
+    if problems:
+        log.warning("%s cannot be used, and will be left out. %s.", counted(len(problems), "row"), problems[0])
+    return askable
+
+
+def _problem(contender: Contender, row: PromptRow) -> str | None:
+    try:
+        length = len(contender.template.encode_prompt(prompt_for(contender, row)))
+    except UnusableRow as error:
+        return f"for {contender.name}, it is {error}"
+    context = contender.model.model_spec.config.context
+    if length >= context:
+        return f"the prompt has {length:,} tokens, and the context of {contender.name} has {context:,}"
+    return None
