@@ -7,11 +7,25 @@ from homespun.errors import HomespunError, InputError
 from homespun.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from homespun.api import doctor, eval, export, find_lr, generate, load, plan, plot, preview, tokenizer, train
+    from homespun.api import (
+        compare,
+        doctor,
+        eval,
+        export,
+        find_lr,
+        generate,
+        load,
+        plan,
+        plot,
+        preview,
+        tokenizer,
+        train,
+    )
 
 __all__ = [
     "HomespunError",
     "InputError",
+    "compare",
     "doctor",
     "eval",
     "export",

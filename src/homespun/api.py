@@ -15,6 +15,9 @@ from homespun.cluster.topology import find_topology
 from homespun.commands.plan_table import Table, plan_table
 from homespun.commands.planning import Machine, plan_job
 from homespun.commands.previewing import Preview, preview_job
+from homespun.comparing.comparison import compare_runs
+from homespun.comparing.contenders import open_runs
+from homespun.comparing.results import Comparison
 from homespun.compat.legacy_runs import LegacyRun
 from homespun.config_files import read_config, read_settings
 from homespun.data.in_memory import DataLike
@@ -39,6 +42,7 @@ from homespun.inference.sampler import Sampler
 from homespun.loading.sources import open_model
 from homespun.planning.budget import local_devices, single_device
 from homespun.planning.plan import Plan
+from homespun.rewards.functions import open_reward
 from homespun.runs.folder import RUNS, RunFolder
 from homespun.runs.metrics import read_metrics
 from homespun.runs.traces import trace_of
@@ -300,6 +304,39 @@ def eval(
         parse_special_tokens = trained_with.get("parse_special_tokens", False)
     settings = settings.replace(parse_special_tokens=parse_special_tokens)
     return evaluate_data(model, settings, run_columns=trained_with.get("columns", ()) if columns is None else ())
+
+
+def compare(
+    *runs: RunLike,
+    data: DataLike = (),
+    metric: str | Callable[..., Any] | None = None,
+    columns: str | dict[str, str] | None = None,
+    max_rows: int | None = None,
+    max_tokens: int | None = None,
+    general_text: DataLike = (),
+    out_path: PathLike | None = None,
+    skip_bad_rows: bool = False,
+    checkpoint: str | int = "last",
+    device: str = "auto",
+    precision: str = "auto",
+    memory_limit: str | int | None = None,
+    offload: OffloadSetting = "auto",
+    trust_remote_code: bool = False,
+) -> Comparison:
+    """Score each run's answers to held-out rows beside its base's, and test whether the difference is more than noise.
+
+    `data` defaults to the rows that the first run held out. `metric` is exact, contains, number, json, FILE.py:NAME or
+    a function with TRL's reward signature, and by default is chosen from the reference answers. All the answers are
+    written to `out_path`, or to answers.jsonl in the first run's folder.
+    """
+    reading = {"data": data, "max_rows": max_rows, "columns": columns, "skip_bad_rows": skip_bad_rows}
+    placement = {"device": device, "precision": precision, "memory_limit": memory_limit, "offload": offload}
+    settings = read_settings(reading | placement)
+    if max_tokens is not None:
+        Sampler(max_tokens=max_tokens)  # it refuses a bad value before a model is loaded
+    reward = None if metric is None else open_reward(metric, "metric")
+    contenders = open_runs([_locate(run) for run in runs], checkpoint, trust_remote_code)
+    return compare_runs(contenders, settings, reward, max_tokens, read_settings({"data": general_text}).data, out_path)
 
 
 def plot(*runs: RunLike, out_path: PathLike | None = None) -> Path:

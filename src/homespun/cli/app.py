@@ -58,6 +58,10 @@ COMMANDS = {
         "Continue a prompt, or chat with a model.",
         examples=['homespun generate --run my-run --prompt "Once upon a time"', "homespun generate --run my-chat-run"],
     ),
+    "compare": CommandHelp(
+        "Score a run's answers beside its base's, to see whether training helped.",
+        examples=["homespun compare my-run", "homespun compare first-run second-run --data test.csv --metric json"],
+    ),
     "eval": CommandHelp(
         "Measure a model's loss, perplexity or benchmark accuracy.",
         examples=[

@@ -9,11 +9,13 @@ from pathlib import Path
 from homespun.comparing.contenders import Contender
 from homespun.comparing.run_data import RunData, row_numbers
 from homespun.data.dataset import Dataset, DatasetOptions
+from homespun.data.images import measure
 from homespun.data.kinds import detect_kind, kind_of
 from homespun.data.prompts import PromptRow, is_bare_prompt, read_prompts
 from homespun.data.readers.hub import local_files
 from homespun.data.readers.rows import ReadOptions, Row, RowStats, read_rows
 from homespun.data.selection import usable_files
+from homespun.data.stored_rows import source_name
 from homespun.data.text import open_text
 from homespun.errors import InputError
 from homespun.settings.schema import Settings
@@ -52,7 +54,7 @@ def read_given(settings: Settings, run: Contender, needs_references: bool) -> He
     if not settings.columns:
         options = _with_columns_of(run, files, settings, options)
 
-    description = ", ".join(settings.data)
+    description = ", ".join(map(source_name, settings.data))
     if not any(row.fields and is_bare_prompt(row.fields) for row in _sample(files, options)):
         files = usable_files(settings.data, options, tokens=settings.val_tokens)
         if not detect_kind(files, options).uses_chat_template:
@@ -127,6 +129,12 @@ def _read_rows(
                 continue
             if needs_references and row.reference is None:
                 row_stats.drop(row.path, row.line, "no answer")
+                continue
+            try:
+                for image in row.prompt.images:
+                    measure(image)
+            except ValueError as error:
+                row_stats.reject(row.path, row.line, str(error))
             else:
                 yield row
 

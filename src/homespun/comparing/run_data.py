@@ -43,7 +43,9 @@ class RunData:
             raise InputError("It was pretrained.")
         config = RunConfig.model_validate(manifest.settings)
         extra = {"split_version": manifest.split_version} if hasattr(manifest, "split_version") else {}
-        spec = JobSpec(config, config, CHAT if manifest.chat else TEXT, open_base(manifest, False, folder), None, **extra)
+        spec = JobSpec(
+            config, config, CHAT if manifest.chat else TEXT, open_base(manifest, False, folder), None, **extra
+        )
         files = find_data_files(spec, manifest.contents)
         if input_digests(spec, files)["data"] != manifest.contents["data"]:
             raise InputError(f"The content of {', '.join(config.data)} has changed since the run read it.")

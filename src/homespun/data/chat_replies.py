@@ -45,6 +45,16 @@ class Replies:
         self._check_shape(shapes, bool(chat.tools))
         return exchange
 
+    def history(self, chat: Chat) -> Chat:
+        """All but the last message, with thinking on if that one has reasoning and the template must be asked."""
+        history = chat._replace(messages=chat.messages[:-1])
+        reasoning, _ = split_reasoning(chat.messages[-1], self.renderer.marks)
+        switch = self.renderer.thinking_switch
+        variables = chat.template_kwargs or {}
+        if reasoning and switch and self.renderer.thinks_only_if_asked and switch.variable not in variables:
+            return history._replace(template_kwargs=variables | {switch.variable: switch.on})
+        return history
+
     def _check_stand_in(self, shapes: tuple[MessageShape, ...], has_tools: bool) -> None:
         chat = stand_in_chat(shapes, has_tools)
         reply = self._checked_exchange(chat).reply
@@ -53,14 +63,12 @@ class Replies:
 
     def _checked_exchange(self, chat: Chat) -> Exchange:
         answer = chat.messages[-1]
-        history = chat._replace(messages=chat.messages[:-1])
+        history = self.history(chat)
         reasoning, _ = split_reasoning(answer, self.renderer.marks)
         notes = []
 
         switch = self.renderer.thinking_switch
-        variables = chat.template_kwargs or {}
-        if reasoning and switch and self.renderer.thinks_only_if_asked and switch.variable not in variables:
-            history = history._replace(template_kwargs=variables | {switch.variable: switch.on})
+        if switch and history.template_kwargs != chat.template_kwargs:
             notes.append(f"reasoning, trained with {switch.variable} on (generate with --thinking)")
         if answer.get(REASONING) and not self.renderer.marks and not self.renderer.reasoning_key:
             notes.append("reasoning put between <think> tags, as the chat template has no place for it")

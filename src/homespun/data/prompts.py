@@ -18,6 +18,7 @@ from homespun.data.formats import (
 )
 from homespun.data.image_tokens import locate_image
 from homespun.data.readers.rows import ReadOptions, Row, RowStats, read_rows
+from homespun.data.stored_rows import place
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
 
@@ -34,7 +35,7 @@ class PromptRow:
 
     @property
     def place(self) -> str:
-        return f"{self.path}, line {self.line}"
+        return place(self.path, self.line)
 
     @property
     def chat(self) -> Chat:

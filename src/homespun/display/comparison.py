@@ -110,5 +110,5 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
 def _forgetting(model: ModelResult, change: float) -> str:
     figure = f"Forgetting: the loss of {model.name} on general text changed by {change:+.3f} from its base's"
     if change < SLIGHT_FORGETTING:
-        return f"{figure}, so it has forgotten little or nothing."
+        return f"{figure}, so it predicts such text about as well, or better."
     return f"{figure}, which is {math.expm1(min(change, 20)):,.0%} more perplexity."

@@ -29,7 +29,7 @@ def read_documents(files: Sequence[Path], options: ReadOptions, row_stats: RowSt
 
 def locate_documents(files: Sequence[Path], options: ReadOptions, row_stats: RowStats) -> Iterator[Document]:
     """A file that is not a table is one document, and so is a row's `text`."""
-    for path, line, fields in read_rows(files, options, row_stats):
+    for path, line, fields, _ in read_rows(files, options, row_stats):
         if fields is None:
             blocks = document_blocks(path, row_stats)
         elif "text" not in fields:

@@ -59,6 +59,7 @@ class Row(NamedTuple):
     path: Path
     line: int
     fields: dict[str, Any] | None  # None stands for a whole document.
+    original: dict[str, Any] | None = None  # The fields under the file's own names.
 
 
 @dataclass
@@ -131,7 +132,7 @@ def read_rows(files: Sequence[Path], options: ReadOptions, row_stats: RowStats) 
             else:
                 if problem := preference_problem(fields, options.columns):
                     raise InputError(f"{place(path, line)}: {problem}.")
-                yield Row(path, line, fields)
+                yield Row(path, line, fields, original=value)
 
 
 class _MissingColumn(ValueError):
