@@ -20,7 +20,7 @@ from homespun.comparing.contenders import open_runs
 from homespun.comparing.results import Comparison
 from homespun.compat.legacy_runs import LegacyRun
 from homespun.config_files import read_config, read_settings
-from homespun.data.in_memory import DataLike
+from homespun.data.in_memory import DataLike, store_rows
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.selection import usable_files
 from homespun.data.tokenizer import read_special_tokens
@@ -306,6 +306,7 @@ def eval(
     return evaluate_data(model, settings, run_columns=trained_with.get("columns", ()) if columns is None else ())
 
 
+@frees_memory
 def compare(
     *runs: RunLike,
     data: DataLike = (),
@@ -336,7 +337,8 @@ def compare(
         Sampler(max_tokens=max_tokens)  # it refuses a bad value before a model is loaded
     reward = None if metric is None else open_reward(metric, "metric")
     contenders = open_runs([_locate(run) for run in runs], checkpoint, trust_remote_code)
-    return compare_runs(contenders, settings, reward, max_tokens, read_settings({"data": general_text}).data, out_path)
+    general_files = read_settings({"data": store_rows(general_text, "general_text")}).data
+    return compare_runs(contenders, settings, reward, max_tokens, general_files, out_path)
 
 
 def plot(*runs: RunLike, out_path: PathLike | None = None) -> Path:

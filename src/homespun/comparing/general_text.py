@@ -9,6 +9,7 @@ from homespun.data.dataset import Dataset
 from homespun.data.kinds import detect_kind
 from homespun.data.readers.hub import local_files
 from homespun.data.readers.rows import ReadOptions
+from homespun.data.stored_rows import source_name
 from homespun.errors import InputError
 
 BUILT_IN = Path(__file__).with_suffix(".txt")
@@ -20,7 +21,7 @@ def general_text_files(entries: Sequence[str]) -> list[Path]:
     """The user's files, or else the built-in text."""
     files = local_files(entries, "general_text", tokens=MAX_TOKENS) if entries else [BUILT_IN]
     if detect_kind(files, READ_OPTIONS).uses_chat_template:
-        raise InputError(f"general_text should be plain text, and {files[0]} holds chats.")
+        raise InputError(f"general_text should be plain text, and {source_name(files[0])} holds chats.")
     return files
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from homespun.results import readable
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelResult:
@@ -48,6 +50,7 @@ class Difference:
     worse_rows: list[ChangedRow]
 
 
+@readable
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     """Each run beside its base."""

@@ -37,7 +37,7 @@ def holds_rows(value: Any) -> bool:
     return not all(map(_is_path, value if isinstance(value, list | tuple) else [value]))
 
 
-def store_rows(value: Any, setting: str, max_rows: int | None, skip_bad_rows: bool) -> list[str]:
+def store_rows(value: Any, setting: str, max_rows: int | None = None, skip_bad_rows: bool = False) -> list[str]:
     """The entries of the setting, with a file's path in the place of each collection of rows."""
     is_list = isinstance(value, list | tuple)
     has_sources = is_list and all(_is_path(item) or _is_collection(item) for item in value)

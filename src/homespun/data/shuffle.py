@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from homespun.data.stored_rows import source_name
 from homespun.errors import InputError
 
 FEISTEL_ROUNDS = 6  # four make a pseudo-random permutation in theory; the other two are a margin for small counts
@@ -57,7 +58,9 @@ def ends_of_sources(file_ends: Sequence[int], file_counts: Sequence[int], source
     start = 0
     for source, end in zip(sources, ends, strict=True):
         if end == start:
-            raise InputError(f"mix gives {source} a weight, but it adds no rows. Remove it from --data and --mix.")
+            raise InputError(
+                f"mix gives {source_name(source)} a weight, but it adds no rows. Remove it from --data and --mix."
+            )
         start = end
     return ends
 

@@ -15,7 +15,7 @@ from homespun.storage.files import link_or_copy
 DATA_SETTINGS = ("data", "val_data")
 FOLDER_IN_RUN = "data"
 IMAGE_PREFIX = "image-"  # of the rows' images, which lie beside their file
-FILE_NAME = re.compile(r"rows-[0-9a-f]{8}\.(?P<setting>data|val_data)(-(?P<index>\d+))?\.jsonl")
+FILE_NAME = re.compile(r"rows-[0-9a-f]{8}\.(?P<setting>data|val_data|general_text)(-(?P<index>\d+))?\.jsonl")
 
 
 def file_name(source: str, digest: str) -> str:
