@@ -16,7 +16,7 @@ from support import DEVICES, column, train, write_corpus
 import homespun
 from homespun.data.tokenizer import Tokenizer
 from homespun.data.tokenizer_training import byte_tokenizer
-from homespun.inference.detokenizer import stream_text
+from homespun.inference.detokenizer import Detokenizer
 from homespun.inference.loading import load_engine
 from homespun.inference.sampler import Sampler
 from homespun.loading.sources import open_model
@@ -105,6 +105,12 @@ def test_a_seed_repeats_a_sample(trained_run):
 def test_a_sampling_option_out_of_range_is_refused_by_name(name, value):
     with pytest.raises(homespun.InputError, match=name):
         Sampler(**{name: value})
+
+
+def stream_text(tokenizer, tokens, prompt=()):
+    detokenizer = Detokenizer(tokenizer, prompt)
+    pieces = [*map(detokenizer.add, tokens), detokenizer.finish()]
+    return [piece for piece in pieces if piece]
 
 
 def sentencepiece_tokenizer(scheme="always"):

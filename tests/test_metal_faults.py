@@ -107,7 +107,7 @@ def test_other_commands_name_the_cause(cli, monkeypatch):
         raise RuntimeError(WATCHDOG)
 
     train(**SETTINGS)
-    monkeypatch.setattr("homespun.backends.mlx.generation.MlxGeneration.sample", generate)
+    monkeypatch.setattr("homespun.inference.scheduler.Scheduler.step", generate)
     status, _, errors = cli("generate", "--run", "run", "--prompt", "The", "--device", "mlx:cpu")
     assert status == 1 and "Let the display sleep" in errors and "unexpected" not in errors
 

@@ -1,9 +1,8 @@
 """The switch for thinking, and the markers that an answer shows. A script stands in for the model's choices."""
 
-from types import SimpleNamespace
-
 import pytest
 from chat_support import CHATML, write_model
+from scripted_engine import scripted_engine
 from support import QUICK, train
 from tokenizers import Tokenizer as HfTokenizer
 
@@ -11,6 +10,7 @@ import homespun
 from homespun.data.tokenizer import Tokenizer
 from homespun.inference.generator import Generator
 from homespun.inference.sampler import Sampler
+from homespun.inference.scheduler import Scheduler
 
 SWITCH = CHATML + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
 OPENING = CHATML + "{% if add_generation_prompt %}<think>{{ '\\n' }}{% endif %}"
@@ -26,9 +26,16 @@ def shown(written, template=CHATML, chat=True):
     tokenizer = Tokenizer(
         backend.to_str(), {"eos_token": "<|im_end|>", "pad_token": "<pad>", "chat_template": template}
     )
-    script = SimpleNamespace(tokens=lambda *arguments: backend.encode(written, add_special_tokens=False).ids)
-    engine = SimpleNamespace(model_spec=SimpleNamespace(config=SimpleNamespace(vocab_size=tokenizer.size)))
-    return "".join(Generator(engine, tokenizer, [tokenizer.eos_id], chat).stream("Who?", script))
+    engine = scripted_engine([*backend.encode(written, add_special_tokens=False).ids, tokenizer.eos_id])
+    return "".join(Generator(engine, tokenizer, [tokenizer.eos_id], chat).stream("Who?", Sampler()))
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """Those that reach the scheduler, which answers none."""
+    added = []
+    monkeypatch.setattr(Scheduler, "add", lambda scheduler, request: added.append(request.prompt))
+    return added
 
 
 @pytest.mark.parametrize(
@@ -49,9 +56,7 @@ def test_a_continuation_shows_reasoning_markers_alone():
     assert shown("<think>Hm.</think><|im_start|>Wool", chat=False) == "<think>Hm.</think>Wool"
 
 
-def test_the_switch_reaches_the_prompt(cli, monkeypatch):
-    prompts = []
-    monkeypatch.setattr(Sampler, "tokens", lambda sampler, engine, prompt, *others: prompts.append(prompt) or [])
+def test_the_switch_reaches_the_prompt(cli, prompts):
     write_model(template=SWITCH)
     for switch in ([], ["--thinking"], ["--no-thinking"]):
         assert cli("generate", "--run", "base", "--prompt", "Who?", "--device", QUICK, *switch)[0] == 0
@@ -60,9 +65,7 @@ def test_the_switch_reaches_the_prompt(cli, monkeypatch):
     assert [text.endswith("<think></think>") for text in texts] == [False, False, True, True]
 
 
-def test_a_prompt_has_special_tokens_if_the_runs_text_had(monkeypatch):
-    prompts = []
-    monkeypatch.setattr(Sampler, "tokens", lambda sampler, engine, prompt, *others: prompts.append(prompt) or [])
+def test_a_prompt_has_special_tokens_if_the_runs_text_had(prompts):
     run = train(parse_special_tokens=True, steps=1, device=QUICK)
     homespun.generate(run, "<|endoftext|>", device=QUICK)
     assert prompts == [[Tokenizer.open(run.path / "tokenizer").eos_id]]

@@ -223,6 +223,7 @@ def generate(
     min_p: float = Sampler.min_p,
     repetition_penalty: float = Sampler.repetition_penalty,
     seed: int | None = None,
+    stop: str | Sequence[str] = (),
     checkpoint: str | int = "last",
     device: str = "auto",
     precision: str = "auto",
@@ -240,6 +241,7 @@ def generate(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
         seed=seed,
+        stop=stop,
     )
     model = load(
         run,

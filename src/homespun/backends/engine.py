@@ -9,7 +9,6 @@ from typing import Literal, Protocol, runtime_checkable
 from homespun.backends import fast_paths
 from homespun.backends.batch_generation import BatchGeneration
 from homespun.backends.release import release_after_call
-from homespun.backends.sampling import Draw
 from homespun.data.batching import Batch, ImageRef
 from homespun.errors import InputError
 from homespun.hardware.devices import Device, Precision, import_mlx
@@ -36,12 +35,13 @@ class ExecutionConfig:
     attention_block: int = 128
     image_patches: int = 0  # the most that a vision tower takes at once, if that is more than one image or tile
     image_cache: int = 0  # bytes of disk for a frozen tower's outputs
+    kv_cache: int = 0  # bytes of memory for the slots of generation. 0 is a plan that did not count them
     mlp_tile: int = 0  # tokens that a layer's MLP takes at once, with gradient checkpointing. 0 is all of them
     offload: Offload = NO_OFFLOAD
 
 
 class Generation(Protocol):
-    """One sequence that is being generated. It owns its KV cache, so several can be open on one engine."""
+    """One sequence, for comparing a model's logits with another's. Text is generated with a `BatchGeneration`."""
 
     def extend(self, tokens: list[int], image_refs: Sequence[ImageRef] = ()) -> Array:
         """Append these tokens, and return the float32 logits of the next one: (vocab_size,).
@@ -49,9 +49,6 @@ class Generation(Protocol):
         `image_refs` are the images whose placeholders are among `tokens`. Neither an image nor a prefix that attends
         both ways may be split between two calls.
         """
-
-    def sample(self, tokens: list[int], draw: Draw, image_refs: Sequence[ImageRef] = ()) -> int:
-        """The same, but the logits stay on the device, and the result is that of `sampling.choose_token`."""
 
 
 class Engine(Protocol):
@@ -112,7 +109,7 @@ class Engine(Protocol):
         """`score` of each batch, for which a streamed model is read once."""
 
     def start_generation(self) -> Generation:
-        """An empty sequence to generate from."""
+        """An empty sequence, with a KV cache of its own."""
 
     def start_batch_generation(self, slots: int, capacity: int) -> BatchGeneration:
         """Room for `slots` sequences of up to `capacity` tokens each. Memory is taken as they grow."""

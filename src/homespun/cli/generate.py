@@ -27,6 +27,10 @@ from homespun.display.terminal import print_json, print_notice, print_result
 if TYPE_CHECKING:
     from homespun.inference.loaded_model import LoadedModel
 
+# A stop string may hold anything, so it is neither split at commas nor read as JSON.
+STOP_STRINGS = Parameter(consume_multiple=(1, None), negative=(), json_list=False)
+JSON_FIELDS = ("text", "prompt_tokens", "completion_tokens", "finish_reason")
+
 
 def generate(
     *,
@@ -43,6 +47,7 @@ def generate(
     min_p: float = 0.0,
     repetition_penalty: float = 1.0,
     seed: int | None = None,
+    stop: Annotated[list[str] | None, STOP_STRINGS] = None,
     checkpoint: Checkpoint = "last",
     device: Device = "auto",
     precision: Precision = "auto",
@@ -66,6 +71,7 @@ def generate(
         min_p: Keep only the tokens that have at least this fraction of the top token's probability.
         repetition_penalty: A value above 1 makes the tokens that have already appeared less likely.
         seed: The random seed, which makes sampling repeatable.
+        stop: End the text before the first of these strings. In bash or zsh, $'\\n' is a line break.
     """
     from homespun.inference.sampler import Sampler  # importing NumPy would slow down `generate --help`
 
@@ -78,6 +84,7 @@ def generate(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
         seed=seed,
+        stop=stop or (),
     )
     sampling = asdict(sampler)
     images = image or []
@@ -95,7 +102,8 @@ def generate(
         images=bool(images),
     )
     if json:
-        print_json({"text": model.generate(prompt or "", image=images, **sampling)})
+        completion = model.complete(prompt or "", image=images, **sampling)
+        print_json({name: getattr(completion, name) for name in JSON_FIELDS})
     elif prompt is None and model.chat:
         _chat(model, images, sampling)
     else:

@@ -3,10 +3,10 @@
 import contextlib
 import gc
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,16 +20,23 @@ from homespun.data.image_tokens import expand_image_tokens, locate_image, requir
 from homespun.data.tokenizer import Tokenizer
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
-from homespun.inference.completion import Completion, FinishReason
-from homespun.inference.detokenizer import stream_text
+from homespun.inference.answer_text import AnswerText
+from homespun.inference.completion import Completion
+from homespun.inference.context import Context, model_context
+from homespun.inference.detokenizer import Detokenizer
 from homespun.inference.loading import load_engine
 from homespun.inference.markers import answer_markers, opened_reasoning, reasoning_markers
 from homespun.inference.sampler import Sampler
+from homespun.inference.scheduler import Request, Scheduler
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_model
 from homespun.loading.towers import has_unloaded_tower, with_tower
 from homespun.loading.vocabulary import require_embedded
+from homespun.planning.kv_cache import CachePlanner
+from homespun.planning.memory import SCORING_TOKENS
 from homespun.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 IMAGE_PLACEHOLDER = "<image>"
 
@@ -53,8 +60,13 @@ class Generator:
     system: str | None = None
     thinking: bool | None = None  # None leaves it to the template
     parse_special_tokens: bool = False  # in a text to continue, as in the text that the model was trained on
+    trained_seq_len: int = 0  # of a run
     # If `engine` lacks a vision tower that the model has, this loads the model again, with the tower or without.
     reload: Callable[[bool], Engine] | None = None
+
+    @cached_property
+    def context(self) -> Context:
+        return model_context(self.engine.model_spec.config, self.trained_seq_len)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -72,38 +84,39 @@ class Generator:
         tokenizer.backend.encode_special_tokens = False
         return tokenizer
 
-    def stream(
-        self, prompt: str | Sequence[Message], sampler: Sampler, images: Sequence[str | Path] = ()
-    ) -> Iterator[str]:
+    def stream(self, prompt: Prompt, sampler: Sampler, images: Sequence[str | Path] = ()) -> Iterator[str]:
         """The new text, piece by piece. `images` go where the messages say <image>, or else before the first message.
 
         A prompt that cannot be used is refused by this call, and not when the first piece is asked for.
         """
-        encoded = self._encode(prompt, images)
-        return self._text(encoded, self._tokens(encoded, sampler))
+        steps = self._generate([self.encode(prompt, images)], [sampler], top_logprobs=None)
+        return (piece for _, piece in steps if piece)
 
-    def complete(self, prompts: Sequence[Prompt], sampler: Sampler) -> Iterator[Completion]:
-        """Each prompt's completion, in the order in which they finish."""
-        for index, encoded in enumerate([self._encode(prompt, ()) for prompt in prompts]):
-            tokens = list(self._tokens(encoded, sampler))
-            reason: FinishReason = "length" if len(tokens) == sampler.max_tokens else "stop"
-            yield Completion(index, "".join(self._text(encoded, tokens)), tokens, [], len(encoded.ids), reason)
+    def complete(
+        self,
+        prompts: Sequence[Prompt],
+        sampler: Sampler | Sequence[Sampler],
+        images: Sequence[str | Path] = (),
+        truncate: bool = False,
+    ) -> Iterator[Completion]:
+        """Answer the prompts as a batch, with one sampler for all or one each. They come in the order of finishing.
 
-    def _tokens(self, prompt: EncodedPrompt, sampler: Sampler) -> Iterator[int]:
-        stops = {self.template.stop_id, *self.stops} if prompt.is_chat else self.stops
-        return sampler.tokens(self.engine, prompt.ids, stops, self.tokenizer.size, prompt.image_refs)
+        A prompt that cannot be used is refused by this call. With `truncate`, one that leaves too little of the context
+        for its answer loses its beginning instead.
+        """
+        samplers = [sampler] * len(prompts) if isinstance(sampler, Sampler) else sampler
+        encoded = []
+        for index, (prompt, own) in enumerate(zip(prompts, samplers, strict=True)):
+            name = f"Prompt {index + 1} of {len(prompts)}" if len(prompts) > 1 else "The prompt"
+            encoded.append(self.encode(prompt, images, name, truncate_for=own.max_tokens if truncate else 0))
+        steps = self._generate(encoded, samplers, top_logprobs=0)
+        return (answer.completion() for answer, _ in steps if answer.finish_reason)
 
-    def _text(self, prompt: EncodedPrompt, tokens: Iterable[int]) -> Iterator[str]:
-        if not prompt.is_chat:
-            tokenizer = self._text_tokenizer
-            shown = tokenizer.specials.values() if self.parse_special_tokens else reasoning_markers(tokenizer)
-            return stream_text(tokenizer, tokens, prompt=prompt.ids, shown=shown)
-        pieces = stream_text(self.tokenizer, tokens, shown=self._answer_markers)
-        opening = opened_reasoning(self.tokenizer, prompt.ids)
-        return chain([opening], pieces) if opening else _without_leading_space(pieces)
-
-    def _encode(self, prompt: Prompt, images: Sequence[str | Path]) -> EncodedPrompt:
-        _require_unicode(prompt, "The prompt")
+    def encode(
+        self, prompt: Prompt, images: Sequence[str | Path] = (), name: str = "The prompt", truncate_for: int = 0
+    ) -> EncodedPrompt:
+        """Raises InputError, which begins with `name`, if the model cannot answer the prompt."""
+        _require_unicode(prompt, name)
         if isinstance(prompt, str) and not (self.chat or images):
             encoded = self._encode_text(prompt)
         else:
@@ -112,9 +125,86 @@ class Generator:
             except InputError:  # it is a ValueError too, and already has a full message
                 raise
             except (UnusableRow, ValueError) as error:
-                raise InputError(f"The prompt cannot be used: {error}.") from None
-        require_embedded(encoded.ids, self.tokenizer, self.engine.model_spec.config.vocab_size, "The prompt")
+                raise InputError(f"{name} cannot be used: {error}.") from None
+        require_embedded(encoded.ids, self.tokenizer, self.engine.model_spec.config.vocab_size, name)
+        if truncate_for:
+            encoded = encoded._replace(ids=self.context.truncate(encoded.ids, truncate_for))
+        self.context.require_room(len(encoded.ids), name)
+        fitting = self._tokens_in_memory(len(encoded.ids) + 1)
+        if fitting <= len(encoded.ids):
+            raise InputError(
+                f"{name} has {len(encoded.ids):,} tokens, and the memory has room for a KV cache of {fitting:,}. "
+                "Shorten it, or use a larger --memory-limit, a quantized model or --offload on."
+            )
         return encoded
+
+    def _generate(
+        self, prompts: Sequence[EncodedPrompt], samplers: Sequence[Sampler], top_logprobs: int | None
+    ) -> Iterator[tuple[AnswerText, str]]:
+        """For each new token, its answer and the text that this gains."""
+        if not prompts:
+            return
+        requests = [
+            Request(prompt.ids, sampler, self._stop_ids(prompt, sampler), prompt.image_refs, top_logprobs)
+            for prompt, sampler in zip(prompts, samplers, strict=True)
+        ]
+        indices = {request: index for index, request in enumerate(requests)}
+        scheduler = self._open_scheduler([len(request.prompt) + request.sampler.max_tokens for request in requests])
+        for request in requests:
+            scheduler.add(request)
+
+        answers: dict[Request, AnswerText] = {}
+        cut_short = 0
+        while scheduler.busy:
+            for new in scheduler.step():
+                request = new.request
+                if request not in answers:
+                    answers[request] = self._answer_text(indices[request], request, prompts[indices[request]].is_chat)
+                answer = answers[request]
+                piece = answer.add(new)
+                if answer.finish_reason:
+                    scheduler.cancel(request)  # it cannot see stop strings
+                    del answers[request]
+                    cut_short += answer.is_cut_short
+                yield answer, piece
+        if cut_short:
+            self._warn_of_short_answers(cut_short, scheduler.capacity)
+
+    def _open_scheduler(self, lengths: Sequence[int]) -> Scheduler:
+        capacity = self._tokens_in_memory(self.context.limit(max(lengths)))
+        # Without a plan for it, the cache takes the place of one micro-batch of scoring.
+        budget = self.engine.execution.kv_cache or self._cache_planner.slot_bytes(SCORING_TOKENS)
+        slots = self._cache_planner.slots(budget, [min(length, capacity) for length in lengths])
+        return Scheduler(self.engine, slots, capacity, self.tokenizer.size)
+
+    def _tokens_in_memory(self, wanted: int) -> int:
+        budget = self.engine.execution.kv_cache
+        return self._cache_planner.capacity(budget, wanted) if budget else wanted
+
+    @property
+    def _cache_planner(self) -> CachePlanner:
+        return CachePlanner(self.engine.model_spec, self.engine.execution.precision)
+
+    def _warn_of_short_answers(self, count: int, capacity: int) -> None:
+        limit = "the model's context" if capacity == self.context.tokens else "all the KV cache that fits in memory"
+        answers = "The answer" if count == 1 else f"{count:,} answers"
+        log.warning(f"{answers} ended early, at {capacity:,} tokens with the prompt, which is {limit}.")
+
+    def _stop_ids(self, prompt: EncodedPrompt, sampler: Sampler) -> set[int]:
+        """A special token may never appear in the text, so one that is a stop string stops by its id."""
+        specials = self.tokenizer.specials
+        stops = {*self.stops, *(specials[stop] for stop in sampler.stop_strings if stop in specials)}
+        return stops | {self.template.stop_id} if prompt.is_chat else stops
+
+    def _answer_text(self, index: int, request: Request, is_chat: bool) -> AnswerText:
+        if not is_chat:
+            tokenizer = self._text_tokenizer
+            shown = tokenizer.specials.values() if self.parse_special_tokens else reasoning_markers(tokenizer)
+            return AnswerText(index, request, Detokenizer(tokenizer, request.prompt, shown))
+        detokenizer = Detokenizer(self.tokenizer, shown=self._answer_markers)
+        opening = opened_reasoning(self.tokenizer, request.prompt)
+        # Some chat templates put a space before the answer, which the model learns to write.
+        return AnswerText(index, request, detokenizer, opening, strips_space=not opening)
 
     def _encode_text(self, prompt: str) -> EncodedPrompt:
         tokenizer = self._text_tokenizer
@@ -201,6 +291,7 @@ def open_generator(
         system=system,
         thinking=thinking,
         parse_special_tokens=trained_with.get("parse_special_tokens", False),
+        trained_seq_len=trained_with.get("seq_len", 0),
         reload=load if has_unloaded_tower(model) else None,
     )
 
@@ -234,9 +325,3 @@ def _with_image_placeholders(messages: list[Message], count: int) -> list[Messag
         return messages
     first = messages[0] | {"content": IMAGE_PLACEHOLDER * count + content}
     return [first, *messages[1:]]
-
-
-def _without_leading_space(pieces: Iterable[str]) -> Iterator[str]:
-    """Some chat templates put a space before the answer, which the model learns to write."""
-    for index, piece in enumerate(pieces):
-        yield piece.removeprefix(" ") if index == 0 else piece

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
+from homespun.inference.completion import Completion
 from homespun.inference.generator import Generator
 from homespun.inference.sampler import Sampler
 
@@ -22,6 +23,7 @@ class SamplingOptions(TypedDict, total=False):
     min_p: float
     repetition_penalty: float
     seed: int | None
+    stop: str | Sequence[str]
 
 
 class LoadedModel:
@@ -47,17 +49,43 @@ class LoadedModel:
     def generate(self, prompt: Any = "", *, image: Images = (), **sampling: Unpack[SamplingOptions]) -> str | list[str]:
         """The generated text for one prompt, or a list of texts for a list of prompts.
 
-        A list of messages is one prompt. The prompts of a list are answered one after another, each with the same
-        images and options, and so with the same `seed`.
+        A list of messages is one prompt. The prompts of a list are answered as a batch, each with the same images and
+        options. So with a `seed`, each gets the text that it would get alone.
         """
         if _is_one_prompt(prompt):
             return "".join(self.stream(prompt, image=image, **sampling))
-        return ["".join(self.stream(item, image=image, **sampling)) for item in prompt]
+        completions = self._complete(list(prompt), image, sampling)
+        return [completion.text for completion in completions]
+
+    @overload
+    def complete(  # type: ignore[overload-overlap]
+        self, prompt: Prompt = "", *, image: Images = (), **sampling: Unpack[SamplingOptions]
+    ) -> Completion: ...
+
+    @overload
+    def complete(
+        self, prompt: Sequence[Prompt], *, image: Images = (), **sampling: Unpack[SamplingOptions]
+    ) -> list[Completion]: ...
+
+    def complete(
+        self, prompt: Any = "", *, image: Images = (), **sampling: Unpack[SamplingOptions]
+    ) -> Completion | list[Completion]:
+        """Like `generate`, but each text comes with its tokens, their log-probabilities, and why it ended."""
+        if _is_one_prompt(prompt):
+            return self._complete([prompt], image, sampling)[0]
+        return self._complete(list(prompt), image, sampling)
 
     def stream(self, prompt: Prompt = "", *, image: Images = (), **sampling: Unpack[SamplingOptions]) -> Iterator[str]:
         """Yield the text for one prompt piece by piece, as it is generated."""
-        images = [image] if isinstance(image, str | Path) else image
-        return self._generator.stream(prompt, Sampler(**sampling), images)
+        return self._generator.stream(prompt, Sampler(**sampling), _as_list(image))
+
+    def _complete(self, prompts: list[Prompt], image: Images, sampling: SamplingOptions) -> list[Completion]:
+        completions = self._generator.complete(prompts, Sampler(**sampling), _as_list(image))
+        return sorted(completions, key=lambda completion: completion.index)
+
+
+def _as_list(image: Images) -> Sequence[str | Path]:
+    return [image] if isinstance(image, str | Path) else image
 
 
 def _is_one_prompt(prompt: Prompt | Sequence[Prompt]) -> bool:

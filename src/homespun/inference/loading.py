@@ -59,8 +59,8 @@ def load_engine(
         _announce_streaming(model, planner, execution, has_runs_limit)
 
     target = without_failed_paths(target, Trial.like(target, model_spec, execution.precision))
-    execution = replace(execution, image_cache=IMAGE_CACHE_BYTES)
-    return load_planned(model, target, execution, planner.peak(execution), files)
+    execution = replace(execution, image_cache=IMAGE_CACHE_BYTES, kv_cache=planner.cache_budget(execution))
+    return load_planned(model, target, execution, planner.peak_with_slots(execution), files)
 
 
 def load_planned(model: Pretrained, device: Device, execution: ExecutionConfig, peak: int, files: BaseFiles) -> Engine:

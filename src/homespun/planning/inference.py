@@ -14,6 +14,7 @@ from homespun.model.spec import ModelSpec
 from homespun.offload.config import Offload
 from homespun.optim.rules import Optimizer
 from homespun.planning.execution import HEADROOM
+from homespun.planning.kv_cache import MAX_SLOTS, CachePlanner
 from homespun.planning.memory import SCORING_TOKENS, inference_bytes, requires_blockwise
 from homespun.planning.offload_search import fewest
 from homespun.planning.offloading import fits_in_ram, streamed_bytes
@@ -52,6 +53,16 @@ class InferencePlanner:
             return loading
         return max(loading, self._held(execution) + self._forward_pass(execution))
 
+    def cache_budget(self, execution: ExecutionConfig) -> int:
+        """Bytes for the slots of generation: the one that `peak` counts, and whatever it leaves of the budget."""
+        first_slot = CachePlanner(self.model_spec, execution.precision).slot_bytes(self.cached_tokens)
+        return first_slot + self.device.budget - self.peak(execution)
+
+    def peak_with_slots(self, execution: ExecutionConfig) -> int:
+        """With as many chats as can be generated at once."""
+        chat = CachePlanner(self.model_spec, execution.precision).slot_bytes(self._chat_tokens)
+        return min(self.peak(execution) + MAX_SLOTS * chat, self.device.budget)
+
     def bytes_read(self, execution: ExecutionConfig) -> int:
         """In one pass through the model. Of the embedding, only the rows of its tokens are read."""
         offload = execution.offload
@@ -80,8 +91,7 @@ class InferencePlanner:
         """The tables go first, since only the head is read whole, and loading either takes a copy of it."""
         plain = replace(self._plain(precision), mlp_tile=self._mlp_tile)
         total = self.model_spec.config.num_layers
-        chat_tokens = min(CHAT_TOKENS, self.model_spec.config.context)
-        for_chat = self._kv_cache(plain, max(chat_tokens - self.cached_tokens, 0))
+        for_chat = max(self._kv_cache(plain, self._chat_tokens) - self._kv_cache(plain, self.cached_tokens), 0)
 
         def streaming(layers: int) -> ExecutionConfig:
             in_ram = replace(plain, offload=Offload(layers, tables=True, weights_in="ram"))
@@ -94,6 +104,10 @@ class InferencePlanner:
 
         layers = None if everything else fewest(list(range(total + 1)), is_enough)
         return streaming(total if layers is None else layers)
+
+    @property
+    def _chat_tokens(self) -> int:
+        return min(CHAT_TOKENS, self.model_spec.config.context)
 
     @property
     def _mlp_tile(self) -> int:
@@ -149,4 +163,4 @@ class InferencePlanner:
         )
 
     def _kv_cache(self, execution: ExecutionConfig, tokens: int) -> int:
-        return 2 * itemsize_of(execution.precision) * tokens * sum(layer.kv_width for layer in self._workload.layers)
+        return CachePlanner(self.model_spec, execution.precision).cache_bytes(tokens)

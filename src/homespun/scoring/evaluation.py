@@ -84,7 +84,7 @@ def evaluate_tasks(model: Pretrained, settings: Settings, tasks: Sequence[str], 
     from homespun.scoring.tasks import run_tasks
 
     scorer = _load_scorer(model, settings)
-    generator = Generator(engine=scorer.engine, tokenizer=model.tokenizer, stops=model.stops, chat=False)
+    generator = Generator(scorer.engine, model.tokenizer, model.stops, chat=False, trained_seq_len=scorer.seq_len)
     results = run_tasks(scorer, generator, tasks, limit=settings.max_rows, shots=shots)
 
     # A group's results list its subtasks too, which must not count twice. A file's results go by its task's name.

@@ -34,7 +34,10 @@ class HomespunLM(LM):  # type: ignore[misc]
         return [self._rolling_loglikelihood(request.args[0]) for request in requests]
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
-        return [self._generate(*request.args) for request in requests]
+        prompts = [request.args[0] for request in requests]
+        samplers = [_sampler(request.args[1]) for request in requests]
+        completions = self.generator.complete(prompts, samplers, truncate=True)
+        return [completion.text for completion in sorted(completions, key=lambda completion: completion.index)]
 
     def _rolling_loglikelihood(self, text: str) -> float:
         """Each token is scored once, in windows of `seq_len`. A short last window reaches back for a full context."""
@@ -47,24 +50,19 @@ class HomespunLM(LM):  # type: ignore[misc]
             windows.append(self.scorer.example(context, ids[start : start + seq_len]))
         return -sum(score.loss for score in self.scorer.score(windows))
 
-    def _generate(self, context: str, options: dict[str, Any]) -> str:
-        """The text up to the first stop string. `options` are the task's `generation_kwargs`."""
-        stops = options.get("until") or []
-        if isinstance(stops, str):
-            stops = [stops]
-        sampler = Sampler(
-            max_tokens=options.get("max_gen_toks", DEFAULT_MAX_TOKENS),
-            temperature=options.get("temperature", 1.0) if options.get("do_sample") else 0.0,
-            top_p=options.get("top_p", 1.0),
-            top_k=options.get("top_k", 0),
-        )
-        text = ""
-        for piece in self.generator.stream(context, sampler):
-            text += piece
-            stop_positions = [text.index(stop) for stop in stops if stop and stop in text]
-            if stop_positions:
-                return text[: min(stop_positions)]
-        return text
+
+def _sampler(options: dict[str, Any]) -> Sampler:
+    """`options` are a task's `generation_kwargs`."""
+    stops = options.get("until") or []
+    if isinstance(stops, str):
+        stops = [stops]
+    return Sampler(
+        max_tokens=options.get("max_gen_toks", DEFAULT_MAX_TOKENS),
+        temperature=options.get("temperature", 1.0) if options.get("do_sample") else 0.0,
+        top_p=options.get("top_p", 1.0),
+        top_k=options.get("top_k", 0),
+        stop=[stop for stop in stops if stop],
+    )
 
 
 def run_tasks(
