@@ -3,7 +3,8 @@
 import io
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +18,7 @@ from homespun.errors import InputError
 from homespun.runs.buckets import Buckets
 from homespun.runs.folder import RunFolder
 from homespun.runs.metrics import Record, read_metrics
-from homespun.runs.traces import Finding, trace_of
+from homespun.runs.traces import Finding, Trace, trace_of
 from homespun.storage.files import write_bytes
 from homespun.storage.safetensors_io import Array
 
@@ -47,7 +48,7 @@ class _Run:
     """What is drawn of one run. Everything is plotted against tokens, so that runs of different batch sizes compare."""
 
     name: str
-    color: str
+    identity: tuple[str, str]  # The name and the first record, whose timing tells apart runs of one name.
     # One value for each point of training.
     steps: Array
     tokens: Array  # Trained on so far.
@@ -61,6 +62,7 @@ class _Run:
 
     findings: list[Finding]
     seconds_by_phase: dict[str, float]
+    color: str = "C0"
 
 
 def require_image_path(path: Path) -> Path:
@@ -73,7 +75,7 @@ def draw_runs(folders: Sequence[RunFolder | LegacyRun], path: Path) -> None:
     """One image: the loss on top, and the speed, the memory and the split of time below it."""
     from matplotlib.figure import Figure
 
-    runs = [_read_run(folder, color=f"C{index}") for index, folder in enumerate(folders)]
+    runs = [replace(run, color=f"C{index}") for index, run in enumerate(_read_with_ancestors(folders))]
     figure = Figure(figsize=(10, 7), dpi=110, layout="constrained")
     panels = figure.subplot_mosaic("LLL;SMT", height_ratios=[2, 1])
     _draw_losses(panels["L"], runs)
@@ -97,19 +99,37 @@ def draw_sweep(rates: Sequence[float], losses: Sequence[float], smooth: Array, s
     _save(figure, path)
 
 
-def _read_run(folder: RunFolder | LegacyRun, color: str) -> _Run:
-    if isinstance(folder, RunFolder):
-        points, validations = _read_points(read_metrics(folder.metrics))
-        trace = open_trace(folder.path)
-    else:
-        points, validations = _read_points(folder.metrics())
-        trace = trace_of("", [])  # Such a run has no health.jsonl.
+def _read_with_ancestors(folders: Sequence[RunFolder | LegacyRun]) -> list[_Run]:
+    """A continued run begins where its parent left off. A run that several go back to is drawn once."""
+    runs: dict[object, _Run] = {}
+    for folder in folders:
+        start = 0
+        ancestors = folder.ancestors() if isinstance(folder, RunFolder) else []
+        for copy in reversed(ancestors):
+            ancestor = _read_run(copy, copy.manifest().settings["name"], start, trace_of("", []))
+            if ancestor:
+                drawn = runs.setdefault(ancestor.identity, ancestor)
+                runs[ancestor.identity] = max(drawn, ancestor, key=lambda run: run.steps[-1])
+            start += sum(record.get("tokens", 0) for record in read_metrics(copy.metrics))
+
+        trace = open_trace(folder.path) if isinstance(folder, RunFolder) else trace_of("", [])
+        run = _read_run(folder, folder.path.resolve().name, start, trace)
+        if run is None:
+            raise InputError(f"{folder.path} has no steps to plot yet.")
+        runs[run.identity] = run
+    return list(runs.values())
+
+
+def _read_run(folder: RunFolder | LegacyRun, name: str, start: int, trace: Trace) -> _Run | None:
+    """`start` is the tokens that were trained on before it."""
+    records = partial(read_metrics, folder.metrics) if isinstance(folder, RunFolder) else folder.metrics
+    points, validations = _read_points(records(), start)
     if not points:
-        raise InputError(f"{folder.path} has no steps to plot yet.")
+        return None
 
     return _Run(
-        name=folder.path.resolve().name,
-        color=color,
+        name=name,
+        identity=(name, repr(next(iter(records())))),
         steps=np.array([point.step for point in points]),
         tokens=np.array([point.tokens for point in points]),
         losses=np.array([point.loss for point in points]),
@@ -123,11 +143,11 @@ def _read_run(folder: RunFolder | LegacyRun, color: str) -> _Run:
     )
 
 
-def _read_points(records: Iterable[Record]) -> tuple[list[_Point], list[_Point]]:
+def _read_points(records: Iterable[Record], start: int) -> tuple[list[_Point], list[_Point]]:
     """Those of training, and those of validation."""
     steps = Buckets(_merge_points)
     validations = Buckets(_merge_points)
-    tokens = 0
+    tokens = start
     for record in records:
         tokens += record.get("tokens", 0)
         loss = record.get("loss")
@@ -196,6 +216,7 @@ def _draw_time_split(axes: "Axes", runs: list[_Run]) -> None:
     """A stacked bar for each run."""
     from matplotlib import colormaps
 
+    runs = [run for run in runs if any(run.seconds_by_phase.values())] or runs  # An ancestor's copy has no such record.
     bars = {}
     for row, run in enumerate(runs):
         total = sum(run.seconds_by_phase.values()) or 1

@@ -6,7 +6,7 @@ from homespun.display.terminal import print_path
 
 
 def plot(*runs: str, out_path: str | None = None, json: Json = False) -> None:
-    """Plot the loss of one or more runs, with their speed and memory.
+    """Plot the loss of one or more runs, with their speed and memory. A continued run is drawn after its parent.
 
     Args:
         runs: The names of runs under runs/, or their folders.

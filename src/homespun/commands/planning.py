@@ -108,7 +108,7 @@ def plan_on(spec: JobSpec, devices: list[Device], machine: Machine) -> tuple[Pla
 
 
 def _workload_and_config(spec: JobSpec) -> tuple[Workload, RunConfig]:
-    data = spec.settings.data
+    data = spec.config.data
     if not data or any(is_remote(entry) for entry in data):  # a plan is no reason to download a dataset
         return workload_of(spec).with_assumed_data(), spec.config
     job = load_new_job(spec)

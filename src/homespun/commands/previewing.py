@@ -11,8 +11,8 @@ from homespun.data.dataset import PreviewRow
 from homespun.data.readers.hub import is_remote
 from homespun.data.tokenizer import Tokenizer
 from homespun.settings.schema import Settings
+from homespun.training.datasets import open_data
 from homespun.training.inputs import find_data_files
-from homespun.training.job import open_data
 from homespun.training.job_tokenizer import choose_tokenizer
 from homespun.training.resolve import resolve
 
@@ -49,7 +49,7 @@ class Preview:
 
 def preview_job(settings: Settings, count: int) -> Preview:
     spec = resolve(settings, demo=not settings.data)
-    if any(is_remote(entry) for entry in settings.data) and not settings.hub_tokens:
+    if any(is_remote(entry) for entry in spec.config.data) and not settings.hub_tokens:
         spec = replace(spec, config=spec.config.replace(hub_tokens=HUB_TOKENS))
         log.info("Previewing the first million tokens or so of each hub dataset. --hub-tokens changes that.")
     image_grid = spec.model_spec.config.image_grid

@@ -15,7 +15,7 @@ import numpy as np
 from homespun.data.batching import IGNORE_INDEX, Example, ImageRef
 from homespun.data.chat_encoding import encode_file
 from homespun.data.chat_template import ChatTemplate
-from homespun.data.dataset import FIRST_SPLIT, DatasetOptions, PreviewRow, held_out_by_source
+from homespun.data.dataset import FIRST_SPLIT, DatasetOptions, PreviewRow, Span, held_out_by_source
 from homespun.data.formats import find_format
 from homespun.data.image_tokens import image_files
 from homespun.data.readers.files import content_key, file_versions, require_unchanged
@@ -50,6 +50,7 @@ class ChatDataset:
     image_refs: dict[int, tuple[ImageRef, ...]]  # of each chat that has images, by the chat's `start`
     mix: tuple[float, ...] = ()  # the weight of each source
     by_source: bool = False  # whether validation data is held out of each source of the mixture
+    drawn: int = 0  # the chats before those of the first step
 
     def __len__(self) -> int:
         return len(self.index)
@@ -66,16 +67,28 @@ class ChatDataset:
     def trained_bytes(self) -> int:
         return int(self.index["trained_bytes"].sum())
 
+    @property
+    def spans(self) -> list[Span]:
+        return [Span(start, length) for start, length in self.index[["start", "length"]].tolist()]
+
     def step(self, step: int, batch_size: int, seed: int) -> list[Example]:
         """An epoch's last step takes what is left, so that each chat is seen once an epoch."""
+        start = self.skip(step - 1, batch_size).drawn
         if self.mix:
             ends = np.searchsorted(self.index["start"], self.source_ends).tolist()
-            positions = range((step - 1) * batch_size, step * batch_size)
+            positions = range(start, start + batch_size)
             return self.examples([mixed(position, ends, self.mix, seed) for position in positions])
-        epoch, step_in_epoch = divmod(step - 1, self.steps_for_epochs(1, batch_size))
-        start = step_in_epoch * batch_size
+        epoch, start = divmod(start, len(self))
         positions = range(start, min(start + batch_size, len(self)))
         return self.examples([shuffled(position, len(self), seed, epoch) for position in positions])
+
+    def skip(self, steps: int, batch_size: int) -> Self:
+        left_in_epoch = -self.drawn % len(self)
+        steps_in_epoch = math.ceil(left_in_epoch / batch_size)
+        if self.mix or steps < steps_in_epoch:
+            return replace(self, drawn=self.drawn + steps * batch_size)
+        epochs, last_steps = divmod(steps - steps_in_epoch, self.steps_for_epochs(1, batch_size))
+        return replace(self, drawn=self.drawn + left_in_epoch + epochs * len(self) + last_steps * batch_size)
 
     def steps_for_epochs(self, epochs: float, batch_size: int) -> int:
         steps_per_epoch = math.ceil(len(self) / batch_size)
@@ -111,6 +124,18 @@ class ChatDataset:
             else:
                 rows += source._sampled_rows(source_count, leave_out=repeated)
         return self._split_off_rows(rows)
+
+    def locate(self, other: Self) -> list[Span]:
+        """Chats are compared by their tokens, as far as both datasets keep them."""
+        length = min(int(data.index["length"].max(initial=0)) for data in (self, other))
+        theirs = set(other._digests(length))
+        return [span for span, digest in zip(self.spans, self._digests(length), strict=True) if digest in theirs]
+
+    def without(self, spans: Sequence[Span]) -> Self:
+        return self._split_off_rows(self._rows_in(spans))[0]
+
+    def only(self, spans: Sequence[Span], tokenizer: Tokenizer) -> Self:
+        return self._split_off_rows(self._rows_in(spans))[1]
 
     def with_mix(
         self, file_counts: Sequence[int], sources: Sequence[str], weights: Sequence[float], by_source: bool = True
@@ -157,6 +182,16 @@ class ChatDataset:
     def _rows_for(self, tokens: int) -> int:
         """How many rows have about this many tokens in all. At least one."""
         return max(1, round(tokens / self.tokens * len(np.unique(self.index["row"]))))
+
+    def _rows_in(self, spans: Sequence[Span]) -> list[int]:
+        return self.index["row"][np.isin(self.index["start"], [span.start for span in spans])].tolist()
+
+    def _digests(self, length: int) -> Iterator[bytes]:
+        """Of each chat's first `length` tokens, and of its images' names."""
+        for entry in self.index:
+            ids, _ = self._read(entry)
+            images = [Path(image.path).name for image in self.image_refs.get(entry["start"], ())]
+            yield hashlib.blake2b(ids[:length].tobytes() + repr(images).encode(), digest_size=16).digest()
 
     def _spaced_rows(self, tokens: int) -> list[int]:
         """The last row of each of some equal sections."""

@@ -38,6 +38,13 @@ class DatasetOptions:
     image_grid: ImageGrid | None = None  # None for a model that reads only text
 
 
+class Span(NamedTuple):
+    """Consecutive tokens of a dataset's token file."""
+
+    start: int
+    length: int
+
+
 class PreviewRow(NamedTuple):
     """One document or chat as the model sees it. The two lists have the same length."""
 
@@ -64,11 +71,22 @@ class Dataset(Protocol):
     def trained_bytes(self) -> int:
         """The UTF-8 size of the text that the trained tokens stand for, from which bits per byte follow."""
 
+    @property
+    def spans(self) -> Sequence[Span]:
+        """Where in the token file the examples are."""
+
+    @property
+    def drawn(self) -> int:
+        """How many examples `skip` has passed over."""
+
     def __len__(self) -> int:
         """The examples of one epoch."""
 
     def step(self, step: int, batch_size: int, seed: int) -> list[Example]:
         """The examples of a training step. Steps count from 1."""
+
+    def skip(self, steps: int, batch_size: int) -> Self:
+        """The same data, with its first step beginning where this many steps end."""
 
     def steps_for_epochs(self, epochs: float, batch_size: int) -> int:
         """How many steps go through the data this many times."""
@@ -87,6 +105,15 @@ class Dataset(Protocol):
 
     def hold_out(self, count: int, tokenizer: Tokenizer, version: int) -> tuple[Self, Self]:
         """As `split`, but of a mixture it takes a part of each source, and never all of one. So it may take nothing."""
+
+    def locate(self, other: Self) -> list[Span]:
+        """Where this dataset has the examples of another, which may come from other files."""
+
+    def without(self, spans: Sequence[Span]) -> Self:
+        """The examples outside these spans, which may overlap and come in any order."""
+
+    def only(self, spans: Sequence[Span], tokenizer: Tokenizer) -> Self:
+        """The examples inside these spans, for scoring."""
 
     def with_mix(
         self, file_counts: Sequence[int], sources: Sequence[str], weights: Sequence[float], by_source: bool = True

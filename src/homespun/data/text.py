@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from enum import Enum, auto
@@ -16,7 +17,7 @@ from typing import BinaryIO, NamedTuple, Self
 import numpy as np
 
 from homespun.data.batching import IGNORE_INDEX, Example, ImageRef
-from homespun.data.dataset import DatasetOptions, PreviewRow, held_out_by_source
+from homespun.data.dataset import DatasetOptions, PreviewRow, Span, held_out_by_source
 from homespun.data.readers.documents import Document, locate_documents
 from homespun.data.readers.files import content_key, file_versions, require_unchanged
 from homespun.data.readers.rows import ReadOptions, Row, RowStats
@@ -35,6 +36,7 @@ CACHE_FORMAT = 4  # raise it when the cache folder's files change, so that an ol
 # depend on both.
 HELD_OUT_SPAN_TOKENS = 2048
 MAX_HELD_OUT_SPANS = 64
+SAMPLE_TOKENS = 512  # two files hold the same text if this many of their first and last tokens agree
 
 # Text is handed to the tokenizer in batches: large enough to keep its threads busy, and small enough to bound memory.
 MAX_PENDING_BYTES = 2**19
@@ -42,13 +44,6 @@ MAX_PENDING_PARTS = 4096
 
 LENGTH_DTYPE = "<i8"  # of the file that has each document's number of tokens
 SPELT_OUT = "special tokens kept as text (--parse-special-tokens reads them as tokens)"
-
-
-class Span(NamedTuple):
-    """Consecutive tokens of the token file."""
-
-    start: int
-    length: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +65,8 @@ class TextDataset:
     mix: tuple[float, ...] = ()  # the weight of each source
     by_source: bool = False  # whether each source of the mixture is a ring of its own
     prefix: int = 0  # the tokens at the start of each row that see each other, and so cannot be targets
+    file_ends: tuple[int, ...] = ()  # as `source_ends` is without `mix`
+    drawn: int = 0  # the rows before those of the first step
 
     @property
     def tokens(self) -> int:
@@ -84,7 +81,7 @@ class TextDataset:
 
     def step(self, step: int, batch_size: int, seed: int) -> list[Example]:
         """Epochs run into each other, so every step is full."""
-        positions = range((step - 1) * batch_size, step * batch_size)
+        positions = range(self.drawn + (step - 1) * batch_size, self.drawn + step * batch_size)
         if self.by_source:
             return [self._mixed_row(position, seed) for position in positions]
         if self.mix:
@@ -95,6 +92,9 @@ class TextDataset:
             epoch, index = divmod(position, len(self))
             indices.append(shuffled(index, len(self), seed, epoch))
         return self._rows(indices)
+
+    def skip(self, steps: int, batch_size: int) -> Self:
+        return replace(self, drawn=self.drawn + steps * batch_size)
 
     def steps_for_epochs(self, epochs: float, batch_size: int) -> int:
         return max(1, math.ceil(epochs * len(self) / batch_size))
@@ -116,7 +116,8 @@ class TextDataset:
         return True
 
     def split(self, count: int, tokenizer: Tokenizer) -> tuple[Self, Self]:
-        return self._split_spans([Span(0, self.tokens)], [count], tokenizer)
+        ends = [count * end // self.tokens for end in accumulate(span.length for span in self.spans)]
+        return self._split_spans(self.spans, [end - start for start, end in pairwise((0, *ends))], tokenizer)
 
     def hold_out(self, count: int, tokenizer: Tokenizer, version: int) -> tuple[Self, Self]:
         if not self.by_source:
@@ -124,6 +125,37 @@ class TextDataset:
         sources = [Span(start, end - start) for start, end in pairwise((0, *self.source_ends))]
         counts = held_out_by_source(count, [source.length for source in sources], self.mix, version)
         return self._split_spans(sources, counts, tokenizer)
+
+    def locate(self, other: Self) -> list[Span]:
+        """A file counts as one of the other's if the shorter of the two is the start of the longer."""
+        files_by_start = defaultdict(list)
+        for file in self._files():
+            files_by_start[self._sample(file.start, file.length)].append(file)
+
+        found = []
+        for theirs in other._files():
+            for file in files_by_start[other._sample(theirs.start, theirs.length)]:
+                length = min(file.length, theirs.length)
+                last = max(length - SAMPLE_TOKENS, 0)
+                if self._sample(file.start + last, length - last) == other._sample(theirs.start + last, length - last):
+                    inside = _inside(other.spans, Span(theirs.start, length))
+                    found += [Span(span.start - theirs.start + file.start, span.length) for span in inside]
+        return found
+
+    def without(self, spans: Sequence[Span]) -> Self:
+        gaps = []
+        start = 0
+        for span in [*sorted(spans), Span(self.source_ends[-1], 0)]:
+            if span.start > start:
+                gaps.append(Span(start, span.start - start))
+            start = max(start, span.start + span.length)
+        kept = replace(self, spans=tuple(part for gap in gaps for part in _inside(self.spans, gap)))
+        # This is an estimate, as what is left out may be too much to decode. `only` gives the exact count.
+        return replace(kept, trained_bytes=self.trained_bytes * kept.tokens // max(self.tokens, 1))
+
+    def only(self, spans: Sequence[Span], tokenizer: Tokenizer) -> Self:
+        inside = self.without(self.without(spans).spans).spans
+        return replace(self, spans=inside, trained_bytes=sum(self._text_bytes(span, tokenizer) for span in inside))
 
     def with_mix(
         self, file_counts: Sequence[int], sources: Sequence[str], weights: Sequence[float], by_source: bool = True
@@ -177,7 +209,7 @@ class TextDataset:
                 cut = end - length
                 kept_spans.append(Span(start, cut - start))
                 held_out_spans.append(Span(cut, length))
-                held_out_bytes += len(tokenizer.decode(self._read(np.arange(cut, end)).tolist()).encode())
+                held_out_bytes += self._text_bytes(Span(cut, length), tokenizer)
 
         kept = replace(self, spans=tuple(kept_spans), trained_bytes=self.trained_bytes - held_out_bytes)
         held_out = replace(self, spans=tuple(held_out_spans), trained_bytes=held_out_bytes)
@@ -186,16 +218,22 @@ class TextDataset:
     @cached_property
     def _sources(self) -> list[Self]:
         """Each source as a ring of its own, so that one shorter than a row still fills the rows drawn from it."""
-        sources = []
-        for start, end in pairwise((0, *self.source_ends)):
-            spans = []
-            for span in self.spans:
-                first = max(span.start, start)
-                length = min(span.start + span.length, end) - first
-                if length > 0:
-                    spans.append(Span(first, length))
-            sources.append(replace(self, spans=tuple(spans), mix=(), by_source=False))
-        return sources
+        return [
+            replace(self, spans=tuple(_inside(self.spans, Span(start, end - start))), mix=(), by_source=False)
+            for start, end in pairwise((0, *self.source_ends))
+        ]
+
+    def _files(self) -> list[Span]:
+        return [Span(start, end - start) for start, end in pairwise((0, *self.file_ends))]
+
+    def _read_span(self, span: Span) -> Array:
+        return np.fromfile(self.path, self.dtype, count=span.length, offset=span.start * np.dtype(self.dtype).itemsize)
+
+    def _sample(self, start: int, length: int) -> bytes:
+        return self._read_span(Span(start, min(length, SAMPLE_TOKENS))).tobytes()
+
+    def _text_bytes(self, span: Span, tokenizer: Tokenizer) -> int:
+        return len(tokenizer.decode(self._read_span(span).tolist()).encode())
 
     def _mixed_row(self, position: int, seed: int) -> Example:
         ends = list(accumulate(len(source) for source in self._sources))
@@ -233,6 +271,17 @@ class TextDataset:
         return np.stack(rows).reshape(ring_positions.shape)
 
 
+def _inside(spans: Sequence[Span], bounds: Span) -> list[Span]:
+    """The parts of the spans that lie within `bounds`."""
+    parts = []
+    for span in spans:
+        start = max(span.start, bounds.start)
+        length = min(span.start + span.length, bounds.start + bounds.length) - start
+        if length > 0:
+            parts.append(Span(start, length))
+    return parts
+
+
 def is_text_row(row: Row, read_options: ReadOptions) -> bool:
     return row.fields is None or "text" in row.fields
 
@@ -262,6 +311,7 @@ def open_text(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOptio
         row_stats=row_stats,
         source_ends=tuple(metadata["file_ends"]),
         prefix=options.prefix,
+        file_ends=tuple(metadata["file_ends"]),
     )
 
 

@@ -100,6 +100,13 @@ def _open_base_run(path: Path, step: str, key: str, trusted: bool) -> Pretrained
     return _open_run(RunFolder.named(path), step, trusted, quiet=True)
 
 
+def require_trust(folder: RunFolder, manifest: RunManifest, trusted: bool) -> None:
+    if CODE in manifest.config and not trusted:
+        raise InputError(
+            f"{folder.path} needs the code in {manifest.config[CODE]}. To run that, pass --trust-remote-code."
+        )
+
+
 def read_model_spec(manifest: RunManifest) -> ModelSpec:
     return ModelSpec(
         config=read_model_config(manifest.config),
@@ -113,8 +120,7 @@ def pick_checkpoint(folder: RunFolder, which: str) -> Checkpoint:
     """`which` is `last`, `best` or a step. Its weights are verified, and a live run will not prune it."""
     all_checkpoints = Lease(folder.checkpoints.folder)
     try:
-        checkpoint = _find_checkpoint(folder, which)
-        return replace(checkpoint, lease=Lease(checkpoint.path))
+        return _find_checkpoint(folder, which).leased()
     finally:
         all_checkpoints.release()
 
@@ -199,10 +205,7 @@ def _open_folder(name: str, revision: str | None, trusted: bool, added_keys: HfC
 
 def _open_run(folder: RunFolder, which: str, trusted: bool, quiet: bool = False) -> Pretrained:
     manifest = folder.manifest()
-    if CODE in manifest.config and not trusted:
-        raise InputError(
-            f"{folder.path} needs the code in {manifest.config[CODE]}. To run that, pass --trust-remote-code."
-        )
+    require_trust(folder, manifest, trusted)
     checkpoint = pick_checkpoint(folder, which)
     if not quiet:
         label = f"{which} checkpoint" if which in ("last", "best") else "checkpoint"

@@ -5,7 +5,7 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from homespun.errors import InputError
@@ -22,6 +22,7 @@ OPTIMIZER = "optimizer.safetensors"
 OUTER = "outer.safetensors"  # DiLoCo's outer momentum, only with sync_every
 STATE = "state.json"
 BASE = "base"  # in a run folder: its copy of the run that it was fine-tuned from
+PARENT = "parent"  # in a run folder: its copy of the run that it continues
 FILES = (WEIGHTS, OPTIMIZER, OUTER)
 KEEP_LAST = 2  # so that one is left if the newest turns out damaged
 
@@ -45,6 +46,9 @@ class Checkpoint:
     def val_loss(self) -> float | None:
         """The validation loss of these very weights, if they were validated."""
         return self.state.val_loss if self.state.validated == self.state.step else None
+
+    def leased(self) -> "Checkpoint":
+        return replace(self, lease=Lease(self.path))
 
     def tensors(self, *files: str) -> TensorFiles:
         return TensorFiles([self.path / file for file in files if file in self.checksums])

@@ -12,12 +12,13 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
+from homespun.data.stored_rows import FOLDER_IN_RUN
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError, did_you_mean
-from homespun.runs.checkpoints import BASE, STATE, WEIGHTS, Checkpoints
+from homespun.runs.checkpoints import BASE, PARENT, STATE, WEIGHTS, Checkpoints
 from homespun.runs.format import read_record, write_record
 from homespun.runs.manifest import RunManifest
-from homespun.runs.metrics import read_metrics
+from homespun.runs.metrics import read_metrics, write_metrics
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import PER_COMMAND_SETTINGS
 from homespun.storage.files import native, new_folder, rename, write_text
@@ -81,8 +82,19 @@ class RunFolder:
         copy = RunFolder(self.path / BASE)
         return copy if copy.exists() else None
 
-    def create(self, manifest: RunManifest, tokenizer: Tokenizer, base_run: "RunFolder | None" = None) -> None:
-        """A `base_run` may be resumed, overwritten or deleted later, so what this run needs of it is kept here."""
+    def ancestors(self) -> list["RunFolder"]:
+        """This run's copies of the run that it continues, of that one's parent, and so on."""
+        copy = RunFolder(self.path / PARENT)
+        return [copy, *copy.ancestors()] if copy.exists() else []
+
+    def create(
+        self,
+        manifest: RunManifest,
+        tokenizer: Tokenizer,
+        base_run: "RunFolder | None" = None,
+        parent: "RunFolder | None" = None,
+    ) -> None:
+        """Other runs may be resumed, overwritten or deleted later, so what this one needs of them is kept here."""
         with new_folder(self.path) as partial:
             (partial / "tokenizer").mkdir()
             (partial / "checkpoints").mkdir()
@@ -91,6 +103,11 @@ class RunFolder:
             write_record(partial / "run.json", replace(manifest, tokenizer_files=digests).to_json())
             if base_run and manifest.base:
                 base_run.copy_model(int(manifest.base["version"]), partial / BASE)
+            if parent and manifest.parent:
+                step = manifest.parent.step
+                parent._copy_history(step, partial / PARENT)
+                checkpoint = RunFolder(partial / PARENT).checkpoints.path(step)
+                shutil.copytree(parent.checkpoints.path(step), checkpoint, copy_function=_link_or_copy)
 
     def copy_model(self, step: int, target: Path) -> None:
         """Make `target` a run folder with just what it takes to open this run's model at `step`."""
@@ -102,6 +119,17 @@ class RunFolder:
         _link_or_copy(str(self.checkpoints.path(step) / WEIGHTS), str(checkpoint / WEIGHTS))
         if self.base_copy():
             shutil.copytree(self.path / BASE, target / BASE, copy_function=_link_or_copy)
+
+    def _copy_history(self, step: int, target: Path) -> None:
+        """Make `target` a run folder that says what this run and its ancestors did up to `step`, without weights."""
+        target.mkdir()
+        shutil.copy(self.path / "run.json", target)
+        shutil.copytree(self.path / "tokenizer", target / "tokenizer", copy_function=shutil.copy)
+        write_metrics(RunFolder(target).metrics, (row for row in read_metrics(self.metrics) if row["step"] <= step))
+        if (self.path / FOLDER_IN_RUN).is_dir():
+            shutil.copytree(self.path / FOLDER_IN_RUN, target / FOLDER_IN_RUN, copy_function=_link_or_copy)
+        if lineage := self.manifest().parent:
+            RunFolder(self.path / PARENT)._copy_history(lineage.step, target / PARENT)
 
     def write_config(self, config: RunConfig) -> None:
         """config.yaml repeats the run, so it leaves out one-off actions, and the sweep whose result is in `lr`."""

@@ -1,6 +1,6 @@
 """run.json, which says what a run is. It is written once, and a resume must agree with it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from homespun.data.dataset import FIRST_SPLIT
@@ -9,6 +9,19 @@ from homespun.model.hf_info import CAUSAL_LM
 
 # The types that Homespun's own decoder computed before runs began to record who computes their model.
 FIRST_NATIVE_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "idefics3", "smolvlm")
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Where a run with `continue_from` began. The fields' names are part of the stored format."""
+
+    name: str  # the parent's absolute path, as it was then
+    step: int  # the step of the parent's checkpoint
+    steps: int  # of all the ancestors together
+    updates: int  # likewise. The optimizer's bias correction counts on from here
+    seed: int  # of the data's order
+    drawn: list[tuple[int, int]]  # the steps and the batch size of each ancestor that drew from this same order
+    held_out: list[tuple[int, int]]  # spans of the token file that are not trained on. With none, the split is as usual
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,7 @@ class RunManifest:
     tokenizer_files: dict[str, str] = field(default_factory=dict)  # a digest of each. Older runs have none
     split_version: int = FIRST_SPLIT  # of the rule by which validation data is held out
     val_examples: int | None = None  # 0 if validation scores the training data. Older runs do not say
+    parent: Lineage | None = None
 
     def to_json(self) -> dict[str, Any]:
         """The keys are part of the stored format, and stay as they are when a field is renamed."""
@@ -39,6 +53,7 @@ class RunManifest:
             "tokenizer_files": self.tokenizer_files,
             "split_version": self.split_version,
             "val_examples": self.val_examples,
+            "parent": asdict(self.parent) if self.parent else None,
         }
 
     @classmethod
@@ -58,4 +73,5 @@ class RunManifest:
             tokenizer_files=record.get("tokenizer_files", {}),
             split_version=record.get("split_version", FIRST_SPLIT),
             val_examples=record.get("val_examples"),
+            parent=Lineage(**record["parent"]) if record.get("parent") else None,
         )

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,10 @@ def read_metrics(path: Path) -> Iterator[Record]:
                 yield record
 
 
+def write_metrics(path: Path, records: Iterable[Record]) -> None:
+    write_blocks(path, (_json_line(record).encode() for record in records))
+
+
 class MetricsLog:
     def __init__(self, path: Path, step: int, validated: int) -> None:
         """Continue from a checkpoint at `step`, whose latest validation was at step `validated`.
@@ -33,13 +37,13 @@ class MetricsLog:
         Rows that were written after the checkpoint describe work that will be done again, so they are removed.
         """
 
-        def kept_lines() -> Iterator[bytes]:
+        def kept_records() -> Iterator[Record]:
             for record in read_metrics(path):
                 last_kept_step = validated if "val_loss" in record else step
                 if record["step"] <= last_kept_step:
-                    yield _json_line(record).encode()
+                    yield record
 
-        write_blocks(path, kept_lines())
+        write_metrics(path, kept_records())
         self.file = path.open("ab")
 
     def write(self, record: Record) -> None:

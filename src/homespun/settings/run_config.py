@@ -36,6 +36,14 @@ class RunConfig(Settings):
     weight_decay: float
     beta2: float
 
+    def hub_tokens_needed(self) -> int | None:
+        """How much of a hub dataset the run needs. None stands for all of it."""
+        if self.hub_tokens:
+            return self.hub_tokens
+        if self.steps:
+            return self.steps * self.batch_size * self.seq_len
+        return self.tokens
+
     def preset_sizes(self) -> PresetSizes:
         """Only for a run that pretrains a preset."""
         values: dict[str, Any] = {name: getattr(self, name) for name in PresetSizes._fields}

@@ -178,6 +178,11 @@ class Settings(BaseModel):
         "A preset to pretrain (2m, 10m, 30m, 124m, 350m, 1b), or a model to fine-tune: a Hugging Face id, "
         "a folder or one of your runs.",
     )
+    continue_from: str | None = setting(
+        None,
+        "One of your runs to train further, as a new run. This takes over its weights or adapter, its optimizer state, "
+        "its settings and its place in the data. A length counts from where it stopped.",
+    )
     from_scratch: bool = setting(
         False, "Pretrain the model's architecture from random weights. The model may then be just a config.json."
     )
@@ -466,7 +471,7 @@ class Settings(BaseModel):
     def _check_paths(cls, paths: list[str]) -> list[str]:
         return [_native_path(path) for path in paths]
 
-    @field_validator("model", "tokenizer", "adapter", "chat_template", "attention_code")
+    @field_validator("model", "continue_from", "tokenizer", "adapter", "chat_template", "attention_code")
     @classmethod
     def _check_path(cls, path: str | None) -> str | None:
         return None if path is None else _native_path(path)

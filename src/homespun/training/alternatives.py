@@ -88,10 +88,8 @@ def _remedies(spec: JobSpec, workload: Workload) -> list[list[Change]]:
         largest = min(image_grid.max_pixels, workload.seq_len * image_grid.unit_side**2)
         remedies.append([{"image_max_pixels": pixels} for pixels in _halvings(largest, image_grid.min_pixels)])
 
-    is_unchanged_preset = (
-        not spec.base and not spec.architecture and not spec.settings.given.keys() & ARCHITECTURE_SETTINGS
-    )
-    if is_unchanged_preset:
+    is_preset = not (spec.base or spec.architecture or spec.parent)
+    if is_preset and not spec.settings.given.keys() & ARCHITECTURE_SETTINGS:
         names = list(PRESETS)
         smaller = names[: names.index(spec.config.model)]
         remedies.append([{"model": name} for name in reversed(smaller)])
@@ -106,7 +104,7 @@ def _halvings(value: int, least: int) -> list[int]:
 def _fitting(spec: JobSpec, run_plan: RunPlan, change: Change, offload: str | None) -> Alternative | None:
     """None unless the changed run fits. `offload` takes the place of that setting."""
     try:
-        changed = resolve(spec.settings.replace(**change), base=spec.base, data_kind=spec.data_kind)
+        changed = resolve(spec.settings.replace(**change), base=spec.base, data_kind=spec.data_kind, parent=spec.parent)
         config = changed.config.replace(offload=offload or changed.config.offload)
         workload = _with_same_data(workload_of(changed), run_plan.tightest.workload, "image_max_pixels" in change)
         changed_plan = plan_run(workload, config, [plan.device for plan in run_plan.devices], run_plan.world)

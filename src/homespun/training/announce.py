@@ -5,15 +5,18 @@ import logging
 from homespun.backends.fast_paths import COMPILERS
 from homespun.backends.roofline import measured_roofline
 from homespun.data.chat_template import PLAIN_TEMPLATE
+from homespun.data.readers.hub import ALL_TOKENS
 from homespun.loading.pretrained import Pretrained
 from homespun.offload.bandwidths import measured_bandwidths
 from homespun.planning.offload_cost import describe, describe_slowdown, describe_wear, offload_cost
 from homespun.planning.planner import DevicePlan
 from homespun.runs.checkpoints import Checkpoint
 from homespun.runs.folder import RunFolder
+from homespun.runs.manifest import Lineage
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings
 from homespun.training.job import Job
+from homespun.training.parent import continue_command
 from homespun.units import counted, number, size
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,14 @@ def announce_job(job: Job) -> None:
     log.info(f"Model: {number(workload.model_spec.parameters)} parameters{trained}.")
     log.info(f"Computed by {_implementation(job)}.")
 
+    if job.lineage:
+        _announce_lineage(job, job.lineage)
+    elif job.base and (run := RunFolder.find(job.base.path)):
+        log.info(
+            "--model starts afresh from that run's weights, with a new optimizer and the defaults of a fine-tune. "
+            f"To train the run itself further: {continue_command(run, data=config.data)}"
+        )
+
     length = f"{config.minutes:g} minutes" if config.minutes else counted(workload.steps or 0, "step")
     log.info(f"Run: {length} of {job.train.describe_batch(config.batch_size)}, {config.optimizer} at {config.lr:g}.")
     if workload.steps and config.warmup > workload.steps:
@@ -44,6 +55,21 @@ def announce_job(job: Job) -> None:
             f"warmup is {config.warmup:g} steps, and the whole run has {workload.steps}, so the learning rate never "
             "reaches lr. Lower --warmup, or give it as a share of the run, such as 0.05."
         )
+
+
+def _announce_lineage(job: Job, lineage: Lineage) -> None:
+    config = job.config
+    trained = "adapter" if job.workload.model_spec.lora else "weights"
+    log.info(
+        f"Continuing {lineage.name} from its step {lineage.step}, with its {trained} and its optimizer state. "
+        "This run's length and steps count from there."
+    )
+    if not lineage.drawn:
+        return
+    epochs = job.train.drawn / len(job.train)
+    log.info(f"The data goes on from where that run stopped, after {epochs:.2f} epochs.")
+    if config.hub_tokens and config.hub_tokens < ALL_TOKENS:
+        log.info(f"It is the same {number(config.hub_tokens)} tokens of the hub dataset. --hub-tokens fetches more.")
 
 
 def announce_plan(config: RunConfig, plan: DevicePlan, base: Pretrained | None = None) -> None:
@@ -94,7 +120,10 @@ def announce_start(folder: RunFolder, checkpoint: Checkpoint | None) -> None:
 
 
 def announce_finished(folder: RunFolder) -> None:
-    log.info("%s is already finished. Pass --overwrite to start it over.", folder.path)
+    log.info(
+        f"{folder.path} is already finished. Pass --overwrite to start it over. "
+        f"To train it further: {continue_command(folder)}"
+    )
 
 
 def _whose_template(job: Job) -> str:

@@ -86,7 +86,7 @@ def train_on_cluster(settings: Settings, topology: Topology) -> Generator[StepEv
 def _must_match(run: Run, config: RunConfig) -> dict[str, Any]:
     """What must be the same on every machine. Inputs may lie in different folders, so their contents are compared."""
     excluded = {*PER_MACHINE, *run.digests}
-    if run.spec.base:
+    if run.spec.base or run.spec.parent:
         excluded.add("model")  # its weights are compared once the job is loaded
     values = config.model_dump(exclude=excluded)
     for key, digest in run.digests.items():

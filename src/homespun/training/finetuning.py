@@ -10,6 +10,7 @@ from homespun.errors import InputError, did_you_mean
 from homespun.loading.adapters import Adapter
 from homespun.loading.layouts import layer_and_role
 from homespun.loading.pretrained import Pretrained
+from homespun.model.architecture import ModelConfig
 from homespun.model.config import read_model_config, trust_and_apply_pattern
 from homespun.model.families.vision import IMAGES
 from homespun.model.lora import LoraConfig
@@ -37,7 +38,7 @@ def method_defaults(settings: Settings, base: Pretrained, data_kind: DataKind) -
     if method is None:
         method = "qlora" if stored_bits or settings.quant_bits else "lora"
     _check_method(settings, method, stored_bits)
-    _check_seq_len(settings, base)
+    check_seq_len(settings.seq_len, base.model_spec.config, settings.model)
 
     seq_len = base.seq_len if data_kind.uses_chat_template else min(base.seq_len, MAX_TEXT_SEQ_LEN)
     defaults = finetuning_defaults(method, seq_len, settings.optimizer)
@@ -98,15 +99,12 @@ def _check_method(settings: Settings, method: str, stored_bits: int | None) -> N
         raise InputError(f"quant_bits cannot be {settings.quant_bits}: it should be 4 or 8.")
 
 
-def _check_seq_len(settings: Settings, base: Pretrained) -> None:
-    model_config = base.model_spec.config
-    if not settings.seq_len or settings.seq_len <= model_config.context:
+def check_seq_len(seq_len: int | None, model_config: ModelConfig, model: str) -> None:
+    if not seq_len or seq_len <= model_config.context:
         return
     if model_config.library:  # its positions may be a learned table, which has no rows beyond the context
-        raise InputError(f"seq_len is {settings.seq_len}, and {settings.model} has {model_config.context} positions.")
-    log.warning(
-        f"seq_len {settings.seq_len} is beyond the {model_config.context} positions that the model was trained on."
-    )
+        raise InputError(f"seq_len is {seq_len}, and {model} has {model_config.context} positions.")
+    log.warning(f"seq_len {seq_len} is beyond the {model_config.context} positions that the model was trained on.")
 
 
 def _adapter_defaults(settings: Settings, name: str, base: Pretrained) -> dict[str, Any]:

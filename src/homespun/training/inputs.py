@@ -19,7 +19,6 @@ from homespun.data.readers.rows import ReadOptions
 from homespun.data.selection import Selection, require_files, select_files
 from homespun.data.selection_report import report_files
 from homespun.loading.adapters import Adapter
-from homespun.settings.run_config import RunConfig
 from homespun.storage.files import fingerprint
 from homespun.training.resolve import JobSpec, split_folder
 
@@ -39,8 +38,10 @@ class DataFiles:
 def find_data_files(spec: JobSpec, stored_digests: Mapping[str, str] | None = None) -> DataFiles:
     """Hub datasets are fetched here. With a run's `stored_digests`, they stay at the run's own revision."""
     config = spec.config
+    if stored_digests is None and spec.parent and config.data == spec.parent.config.data:
+        stored_digests = spec.parent.manifest.contents
     stored = stored_digests or {}
-    by_entry = _find(spec, "data", _hub_tokens(config), stored.get("data")) or [[demo_corpus()]]
+    by_entry = _find(spec, "data", config.hub_tokens_needed(), stored.get("data")) or [[demo_corpus()]]
     val = [path for files in _find(spec, "val_data", config.val_tokens, stored.get("val_data")) for path in files]
     return DataFiles(
         by_entry=by_entry,
@@ -107,10 +108,9 @@ def input_digests(spec: JobSpec, files: DataFiles) -> dict[str, str]:
     digests = {}
     if spec.architecture:
         digests["model"] = fingerprint(spec.architecture.hf_config)
-    digests["data"] = _data_digest(spec, files.train)
-    digests["val_data"] = _data_digest(spec, files.val)
-    if len(config.mix) > 1 and files.mix_by_source:  # a run without this entry mixes as the first release did
-        digests["mix"] = fingerprint(config.mix)
+    digests |= data_digests(spec, files)
+    if spec.parent:  # its folder holds all that came of the other inputs, so they may be gone
+        return digests | {"continue_from": spec.parent.key}
     digests["tokenizer"] = spec.named_tokenizer.key if spec.named_tokenizer else ""
     if config.chat_template and config.chat_template != "plain":
         digests["chat_template"] = content_key([Path(config.chat_template)])
@@ -123,20 +123,19 @@ def input_digests(spec: JobSpec, files: DataFiles) -> dict[str, str]:
     return digests
 
 
+def data_digests(spec: JobSpec, files: DataFiles) -> dict[str, str]:
+    digests = {"data": _data_digest(spec, files.train), "val_data": _data_digest(spec, files.val)}
+    if len(spec.config.mix) > 1 and files.mix_by_source:  # a run without this entry mixes as the first release did
+        digests["mix"] = fingerprint(spec.config.mix)
+    return digests
+
+
 def _data_digest(spec: JobSpec, files: list[Path]) -> str:
-    if spec.base and spec.base.model_spec.config.tower:
+    trained = spec.base or spec.parent
+    if trained and trained.model_spec.config.tower:
         # Images count by their sizes, because reading them all would take too long.
         images = image_files(files, ReadOptions.of(spec.config))
         sizes = [path.stat().st_size if path.is_file() else False for path in images]
         if sizes:
             return fingerprint(content_key(files), sizes)
     return content_key(files)
-
-
-def _hub_tokens(config: RunConfig) -> int | None:
-    """How much of a hub dataset the run needs. None stands for all of it."""
-    if config.hub_tokens:
-        return config.hub_tokens
-    if config.steps:
-        return config.steps * config.batch_size * config.seq_len
-    return config.tokens

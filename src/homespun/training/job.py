@@ -4,36 +4,33 @@ import logging
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from homespun.backends.workload import Workload
 from homespun.data.batching import Example
-from homespun.data.dataset import Dataset, DatasetOptions, require_rows, split_off_validation
+from homespun.data.dataset import Dataset
 from homespun.data.kinds import DataKind
-from homespun.data.readers.files import require_unchanged
-from homespun.data.readers.rows import ReadOptions
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
 from homespun.loading.adapters import Adapter
-from homespun.loading.model_folder import stop_ids
 from homespun.loading.pretrained import Pretrained
-from homespun.loading.vocabulary import require_data_embedded
 from homespun.model.config import read_model_config
 from homespun.model.spec import ModelSpec
 from homespun.objectives.base import Objective
 from homespun.objectives.next_token import NextToken
 from homespun.optim.rules import Optimizer
+from homespun.runs.manifest import Lineage
 from homespun.settings.presets import LENGTH_DEPENDENT, finetuning_epochs, pretraining_defaults
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS
 from homespun.storage.safetensors_io import Array
+from homespun.training.datasets import load_datasets, new_lineage
 from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
 from homespun.training.job_tokenizer import choose_tokenizer
+from homespun.training.parent import Parent
 from homespun.training.resolve import JobSpec
 
 log = logging.getLogger(__name__)
@@ -55,11 +52,20 @@ class Job:
     objective: Objective
     workload: Workload
     holds_out: bool  # False if validation scores the training data
+    split_version: int  # of the rule by which validation data was held out
+    parent: Parent | None = None  # the run whose checkpoint this one starts from
+    lineage: Lineage | None = None  # with a parent
+
+    @property
+    def earlier_updates(self) -> int:
+        """The updates that the optimizer's state had seen before this run's first."""
+        return self.lineage.updates if self.lineage else 0
 
     def rows(self, step: int) -> list[Example]:
         """The rows of a step. They depend only on the seed and the step, so a resume needs no data loader state."""
-        rows = self.train.step(step, self.config.batch_size, self.config.seed)
-        seeds = np.random.default_rng([self.config.seed, step]).integers(2**31, size=len(rows)).tolist()
+        data_seed, earlier_steps = (self.lineage.seed, self.lineage.steps) if self.lineage else (self.config.seed, 0)
+        rows = self.train.step(step, self.config.batch_size, data_seed)
+        seeds = np.random.default_rng([self.config.seed, earlier_steps + step]).integers(2**31, size=len(rows)).tolist()
         return [row._replace(dropout_seed=seeds[index], row=index) for index, row in enumerate(rows)]
 
     def initial_tensors(
@@ -105,8 +111,8 @@ def load_new_job(spec: JobSpec, download_weights: bool = False) -> Job:
 def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bool = False) -> Job:
     """Tokenize the data, unless the cache has it, and settle what depends on it: the vocabulary and the length."""
     config = spec.config
-    if spec.base:
-        hf_config = spec.hf_config | {"eos_token_id": sorted({tokenizer.eos_id, *stop_ids(spec.base.config)})}
+    if spec.base or spec.parent:
+        hf_config = spec.hf_config | {"eos_token_id": sorted({tokenizer.eos_id, *spec.learned_stop_ids})}
         model_spec = spec.model_spec
     else:
         hf_config = spec.pretraining_hf_config(tokenizer.size, tokenizer.eos_id)
@@ -114,19 +120,19 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         if config.tokenizer:
             config = config.replace(vocab_size=tokenizer.size)
 
-    train = open_data(spec, files.train, tokenizer)
-    val = open_data(spec, files.val, tokenizer) if files.val else None
-    require_unchanged(files.versions)  # the run stores the digests of the files as they were found
-    if config.mix:
-        file_counts = list(accumulate(len(paths) for paths in files.by_entry))
-        train = train.with_mix(file_counts, config.data, config.mix, files.mix_by_source)
-    all_tokens = require_rows(train, "data").tokens
-    train, val = split_off_validation(train, val, tokenizer, config.val_tokens, spec.split_version)
+    lineage = spec.lineage
+    if spec.parent and not resuming:
+        lineage = new_lineage(spec, files, tokenizer)
+        if lineage.drawn:
+            spec = replace(spec, split_version=spec.parent.manifest.split_version)
+    train, val, holds_out = load_datasets(spec, files, tokenizer, lineage)
 
     # A resumed run has these defaults stored, and the demo has a batch size of its own.
-    if config.epochs and config.data and not spec.base and not resuming:
+    if config.epochs and config.data and not (spec.base or spec.parent or resuming):
         config = config.replace(**_defaults_for_length(spec, config.epochs * train.tokens))
-    if spec.base and not resuming and spec.settings.given.keys().isdisjoint(LENGTH_SETTINGS):
+    # A run that goes on through its parent's data has its parent's length.
+    fine_tunes = bool(spec.parent.manifest.base and spec.settings.data if spec.parent else spec.base)
+    if fine_tunes and not resuming and spec.settings.given.keys().isdisjoint(LENGTH_SETTINGS):
         config = config.replace(epochs=finetuning_epochs(train.steps_for_epochs(1, config.batch_size)))
 
     workload = _workload(config, model_spec).with_data(train, val)
@@ -149,28 +155,15 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         val=val,
         objective=choose_objective(config),
         workload=workload,
-        holds_out=bool(files.val) or train.tokens < all_tokens,
+        holds_out=holds_out,
+        split_version=spec.split_version,
+        parent=spec.parent,
+        lineage=lineage,
     )
 
 
 def choose_objective(config: RunConfig) -> Objective:
     return NextToken()
-
-
-def open_data(spec: JobSpec, files: list[Path], tokenizer: Tokenizer) -> Dataset:
-    base_stop_ids = stop_ids(spec.base.config) if spec.base else ()
-    options = DatasetOptions(
-        seq_len=spec.config.seq_len,
-        read_options=ReadOptions.of(spec.config),
-        train_on=spec.config.train_on,
-        stop_ids={tokenizer.eos_id, *base_stop_ids},
-        prefix=spec.model_spec.prefix,
-        image_grid=spec.model_spec.config.image_grid,
-    )
-    dataset = spec.data_kind.open(files, tokenizer, options)
-    if spec.base:
-        require_data_embedded(dataset, tokenizer, spec.base.model_spec.config.vocab_size, "The data")
-    return dataset
 
 
 def workload_of(spec: JobSpec) -> Workload:

@@ -12,7 +12,6 @@ from homespun.data.stored_rows import source_name
 from homespun.data.tokenizer import COMMON_EOS_TOKENS, Tokenizer, read_special_tokens
 from homespun.data.tokenizer_training import train_bpe
 from homespun.errors import InputError
-from homespun.loading.model_folder import stop_ids
 from homespun.loading.pretrained import Pretrained
 from homespun.storage.cache import cached
 from homespun.training.resolve import JobSpec
@@ -27,11 +26,14 @@ def choose_tokenizer(spec: JobSpec, files: list[Path], download_weights: bool) -
 
     Without `download_weights`, that check is left out where they are not on this machine yet.
     """
-    tokenizer = spec.base.tokenizer if spec.base else _pretraining_tokenizer(spec, files)
-    if not spec.data_kind.uses_chat_template:
+    if spec.parent:
+        tokenizer = spec.parent.folder.tokenizer()
+    else:
+        tokenizer = spec.base.tokenizer if spec.base else _pretraining_tokenizer(spec, files)
+    if not spec.data_kind.uses_chat_template or (spec.parent and spec.parent.manifest.chat):
         return tokenizer
     tokenizer = _with_template(tokenizer, spec.config.chat_template)
-    stop_id = ChatTemplate(tokenizer, stop_ids(spec.base.config) if spec.base else ()).stop_id
+    stop_id = ChatTemplate(tokenizer, spec.learned_stop_ids).stop_id
     if spec.base and checks_stop_token(spec) and (download_weights or spec.base.has_local_weights):
         untrained = _untrained_tokens(spec.base)
         if stop_id in untrained:

@@ -53,6 +53,9 @@ class Trained:
     best_step: int | None = None
     best_val_loss: float | None = None
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
 
 def run_training(settings: Settings) -> Generator[StepEvent]:
     """Train the run that these settings describe to its end, from wherever it is."""
@@ -119,7 +122,7 @@ def _train_on_one_device(settings: Settings, device_name: str) -> Generator[Step
                 sweep = sweep_rates(job, plan, RUNS / f"{job.config.name}-lr.png")
                 log.info("The sweep suggests a learning rate of %g. Its plot: %s", sweep.lr, sweep.path)
                 job = replace(job, config=job.config.replace(lr=sweep.lr))
-            run.create(job)
+            job = run.create(job)
 
         announce_job(job)
         with deferred_signals() as signal:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,20 +16,24 @@ from homespun.data.selection import choose_kind, select_files
 from homespun.data.tokenizer import Tokenizer, read_special_tokens
 from homespun.data.tokenizer_training import byte_tokenizer
 from homespun.errors import InputError
+from homespun.loading.model_folder import stop_ids
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_model
 from homespun.loading.towers import has_unloaded_tower, with_tower
 from homespun.model.config import preset_config, read_model_config
 from homespun.model.spec import ModelSpec
+from homespun.runs.manifest import Lineage
 from homespun.settings.presets import DEMO, PRESETS, pretraining_defaults
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS, LORA_SETTINGS, VISION_SETTINGS, Settings
 from homespun.storage import hub
 from homespun.training.checks import check_config, check_pattern, refuse_unused
-from homespun.training.finetuning import finetuned_hf_config, finetuned_model_spec, method_defaults
+from homespun.training.finetuning import check_seq_len, finetuned_hf_config, finetuned_model_spec, method_defaults
+from homespun.training.parent import Parent
 from homespun.training.scratch import Architecture
 
 DEMO_MINUTES = 2.0
+MAX_PARENT_NAME_BYTES = 140  # a continued run's default name begins with its parent's, and must still be a valid one
 # Each is several times the largest in use. Beyond it, even finding out that the run cannot fit would take minutes.
 MAX_SIZES = {
     "layers": 1000,
@@ -54,6 +58,15 @@ class JobSpec:
     base: Pretrained | None  # the model to fine-tune
     architecture: Architecture | None  # the model to pretrain with `from_scratch`. With neither, it is a preset
     split_version: int  # of the rule by which validation data is held out
+    parent: Parent | None = None  # the run to continue, whose model this is. Then only adapters have a `base`
+    lineage: Lineage | None = None  # what a continued run stored when it began, if it is being resumed
+
+    @property
+    def learned_stop_ids(self) -> set[int]:
+        """The tokens with which the model to start from ends a text. An untrained one has none."""
+        if self.parent:
+            return set(stop_ids(self.parent.manifest.config))
+        return set(stop_ids(self.base.config)) if self.base else set()
 
     @cached_property
     def named_tokenizer(self) -> Tokenizer | None:
@@ -68,6 +81,8 @@ class JobSpec:
     @cached_property
     def hf_config(self) -> dict[str, Any]:
         """The model's config.json. When pretraining, its vocabulary is provisional until there is a tokenizer."""
+        if self.parent:
+            return self.parent.manifest.config
         if self.base:
             return finetuned_hf_config(self.config, self.base)
         vocab_size = self.named_tokenizer.size if self.named_tokenizer else self.config.vocab_size
@@ -76,7 +91,11 @@ class JobSpec:
 
     @cached_property
     def model_spec(self) -> ModelSpec:
-        if self.base:
+        if self.parent:
+            model_spec = self.parent.model_spec
+            if model_spec.lora:
+                model_spec = replace(model_spec, lora=replace(model_spec.lora, dropout=self.config.lora_dropout or 0.0))
+        elif self.base:
             model_spec = finetuned_model_spec(self.config, self.base, self.hf_config)
         else:
             model_spec = ModelSpec(read_model_config(self.hf_config))
@@ -91,13 +110,19 @@ class JobSpec:
 
 
 def resolve(
-    settings: Settings, demo: bool = False, base: Pretrained | None = None, data_kind: DataKind | None = None
+    settings: Settings,
+    demo: bool = False,
+    base: Pretrained | None = None,
+    data_kind: DataKind | None = None,
+    parent: Parent | None = None,
 ) -> JobSpec:
     """Fill in the defaults, which depend on the model and on the data's first rows. No weights are downloaded.
 
-    With `demo`, the data is the built-in text. A caller that has the `base` or the `data_kind` already can pass it.
+    With `demo`, the data is the built-in text. A caller that has any of the other arguments already can pass it.
     """
     _refuse_absurd_sizes(settings)
+    if settings.continue_from:
+        return _resolve_continued(settings, parent or Parent.find(settings), base, data_kind)
     architecture = None
     if settings.model.lower() not in PRESETS:
         if settings.from_scratch:
@@ -135,23 +160,68 @@ def resolve(
         model = settings.model.lower()
 
     names = {"name": run_name(settings), "model": model}
-    config = RunConfig.model_validate(defaults | values | _absolute_paths(settings, data, val_data) | names)
+    paths = _absolute_data(data, val_data) | _absolute_paths(settings)
+    config = RunConfig.model_validate(defaults | values | paths | names)
     check_config(settings, config)
     return JobSpec(settings, config, data_kind, base, architecture, FINETUNING_SPLIT if base else FIRST_SPLIT)
+
+
+def _resolve_continued(
+    settings: Settings, parent: Parent, base: Pretrained | None, data_kind: DataKind | None
+) -> JobSpec:
+    """The parent's settings take the place of the defaults."""
+    values = parent.recipe(settings)
+    if settings.data:
+        data, val_data = _training_and_validation_data(settings)
+        values |= _absolute_data(data, val_data)
+        if "columns" not in settings.given:
+            values["columns"] = parent.columns_for(data)
+        data_kind = data_kind or _data_kind(data, settings.replace(columns=values["columns"]), base)
+        if not val_data and "val_data" not in settings.given:
+            values["val_data"] = parent.val_data_for(values["data"], values["columns"], data_kind)
+    else:
+        values |= _absolute_data(values["data"], values["val_data"])
+        data_kind = parent.data_kind
+
+    if not data_kind.uses_chat_template:
+        refuse_unused(settings, ["chat_template", "train_on"], "the data is plain text")
+        values |= {"chat_template": None, "train_on": "answers"}
+    elif not parent.manifest.chat:
+        values["chat_template"] = _absolute_paths(settings).get("chat_template", settings.chat_template)
+    if not parent.model_spec.lora:
+        refuse_unused(settings, ["lora_dropout"], "method is full")
+    if not parent.model_spec.config.tower:
+        refuse_unused(settings, VISION_SETTINGS, f"{settings.continue_from} reads no images")
+    if all(values.get(key) is None for key in LENGTH_SETTINGS):
+        values["epochs"] = 1.0
+    if settings.seq_len != parent.config.seq_len:
+        check_seq_len(settings.seq_len, parent.model_spec.config, parent.config.name)
+
+    config = RunConfig.model_validate(values | {"name": run_name(settings), "continue_from": parent.name})
+    check_config(settings, config)
+    base = base or parent.open_base(settings.trust_remote_code)
+    split_version = FINETUNING_SPLIT if parent.manifest.base else FIRST_SPLIT
+    return JobSpec(settings, config, data_kind, base, architecture=None, split_version=split_version, parent=parent)
 
 
 def run_name(settings: Settings) -> str:
     """The default comes from the model and the data, so that the same command finds the same run."""
     if settings.name:
         return settings.name
+    if settings.continue_from:
+        parent = Path(_absolute(settings.continue_from)).name.encode()[:MAX_PARENT_NAME_BYTES].decode(errors="ignore")
+        return f"{_slug(parent, None) or 'run'}-{_data_name(settings.data[0]) if settings.data else 'continued'}"
     if not settings.data:
         return "demo" if settings.model == "2m" else f"demo-{_slug(settings.model)}"
-    entry = settings.data[0]
+    return f"{_slug(settings.model) or 'model'}-{_data_name(settings.data[0])}"
+
+
+def _data_name(entry: str) -> str:
     if is_remote(entry):
         entry = entry.split(":")[1]  # of hf:owner/name:subset:split
     before_glob = re.split(r"[*?]", entry)[0]
     stem = Path(os.path.abspath(before_glob)).name.partition(".")[0]
-    return f"{_slug(settings.model) or 'model'}-{_slug(stem) or 'data'}"
+    return _slug(stem) or "data"
 
 
 def split_folder(data: list[str]) -> list[Path]:
@@ -213,12 +283,16 @@ def _refuse_finetuning_settings(settings: Settings) -> None:
     refuse_unused(settings, (*LORA_SETTINGS, "quant_bits"), f"{settings.model} is pretrained in full")
 
 
-def _absolute_paths(settings: Settings, data: list[str], val_data: list[str]) -> dict[str, Any]:
+def _absolute_data(data: list[str], val_data: list[str]) -> dict[str, Any]:
     """Paths are stored as absolute ones, so that config.yaml repeats the run from any folder."""
-    paths: dict[str, Any] = {
+    return {
         "data": [entry if is_remote(entry) else _absolute(entry) for entry in data],
         "val_data": [entry if is_remote(entry) else _absolute(entry) for entry in val_data],
     }
+
+
+def _absolute_paths(settings: Settings) -> dict[str, Any]:
+    paths = {}
     if settings.attention_code:
         paths["attention_code"] = _absolute(settings.attention_code)
     for key in ("tokenizer", "adapter", "chat_template"):
@@ -232,6 +306,6 @@ def _absolute(path: str) -> str:
     return os.path.abspath(Path(path).expanduser())
 
 
-def _slug(text: str) -> str:
+def _slug(text: str, length: int | None = 48) -> str:
     """The last part of a path or hub id, as a short folder name."""
-    return re.sub(r"[^\w.-]+", "-", Path(text).name).strip("-.")[:48]
+    return re.sub(r"[^\w.-]+", "-", Path(text).name).strip("-.")[:length]

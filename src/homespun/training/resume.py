@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from homespun.errors import InputError
 from homespun.loading.sources import left_to_library, library_keys, open_base
 from homespun.model.config import LIBRARY, read_model_config
 from homespun.runs.folder import RunFolder
 from homespun.settings.run_config import RunConfig
-from homespun.settings.schema import PER_COMMAND_SETTINGS, PLACEMENT_SETTINGS, REPORTING_SETTINGS
+from homespun.settings.schema import LENGTH_SETTINGS, PER_COMMAND_SETTINGS, PLACEMENT_SETTINGS, REPORTING_SETTINGS
+from homespun.training.parent import continue_command
 from homespun.training.resolve import JobSpec
 
 # These say where and how fast a run goes, and not what it computes.
@@ -40,6 +42,7 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
         raise InputError(
             f"{folder.path} holds a different run: {'; '.join(changes)}. "
             "Undo that to resume it, give this run another --name, or pass --overwrite to move the old one aside."
+            + _how_to_go_on(spec, stored, digests["data"] != manifest.contents["data"], folder)
         )
 
     config = stored.replace(**{key: getattr(spec.config, key) for key in (*MAY_CHANGE, *by_content)})
@@ -50,7 +53,31 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
         if architecture:
             hf_config = architecture.hf_config | library_keys(manifest)
             architecture = replace(architecture, hf_config=hf_config, model_config=read_model_config(hf_config))
-    return replace(spec, config=config, base=base, architecture=architecture, split_version=manifest.split_version)
+    parent = spec.parent.in_child(folder) if spec.parent else None
+    return replace(
+        spec,
+        config=config,
+        base=base,
+        architecture=architecture,
+        parent=parent,
+        lineage=manifest.parent,
+        split_version=manifest.split_version,
+    )
+
+
+def _how_to_go_on(spec: JobSpec, stored: RunConfig, has_new_data: bool, folder: RunFolder) -> str:
+    """A user who asks for another length or other data probably wants to train the run further."""
+    flags: dict[str, Any] = {"data": spec.settings.data} if has_new_data and spec.settings.data else {}
+    checkpoints = folder.checkpoints.paths()
+    for key in LENGTH_SETTINGS:
+        before, now = getattr(stored, key), getattr(spec.settings, key)
+        if now and key == "steps" and before != now and now > max(checkpoints, default=0):
+            flags[key] = now - max(checkpoints, default=0)
+        elif now and now > (before or 0):
+            flags[key] = now - (before or 0)
+    if not (flags and checkpoints):
+        return ""
+    return f" To train it further, as a new run: {continue_command(folder, **flags)}"
 
 
 def _changed_settings(spec: JobSpec, stored: RunConfig, compared: set[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from homespun.data.kinds import CHAT, TEXT, DataKind
@@ -18,6 +19,7 @@ from homespun.storage.files import is_vacant
 from homespun.training.inputs import find_data_files, input_digests
 from homespun.training.job import Job, load_job
 from homespun.training.job_tokenizer import choose_tokenizer
+from homespun.training.parent import Parent
 from homespun.training.resolve import resolve, run_name
 from homespun.training.resume import resumed_spec
 
@@ -36,12 +38,18 @@ class Run(ExitStack):
             demo=not settings.data,
             base=self._stored_base(settings, stored),
             data_kind=self._stored_data_kind(settings, stored),
+            parent=Parent.kept_by(self.folder, settings) if stored else None,
         )
         self.resuming = False
         self.was_vacant = is_vacant(self.folder.path)
         if self.spec.base and self.spec.base.path.resolve() == self.folder.path.resolve():
             raise InputError(
                 f"{self.folder.path} is the model to start from, so it cannot be this run too. Use another --name."
+            )
+        if self.spec.parent and self.spec.parent.folder.path.resolve() == self.folder.path.resolve():
+            raise InputError(
+                f"{self.folder.path} is the run to continue, so it cannot be the new run too. Use another --name, or "
+                "to resume it, repeat its own command."
             )
 
         self.files = find_data_files(self.spec, stored.contents if stored else None)
@@ -71,21 +79,33 @@ class Run(ExitStack):
             tokenizer = choose_tokenizer(self.spec, self.files.train, download_weights)
         return load_job(self.spec, self.files, tokenizer, self.resuming)
 
-    def create(self, job: Job) -> None:
-        """Write a new run's folder, moving aside whatever was there."""
+    def create(self, job: Job) -> Job:
+        """Write a new run's folder, moving aside whatever was there. The job returned reads only from that folder."""
         manifest = self._manifest(job)
+        parent = job.parent
         self.close()  # Windows cannot move a folder in which a lock is open
         if not is_vacant(self.folder.path):
             if self.was_vacant:  # another process made it while this one was tokenizing
                 raise self.folder.in_use_error()
-            log.info("The old run is now %s", self.folder.set_aside())
-        base_run = RunFolder.find(job.base.path) if job.base else None
-        self.folder.create(manifest, job.tokenizer, base_run)
+            aside = RunFolder(self.folder.set_aside())
+            log.info("The old run is now %s", aside.path)
+            if parent and parent.child:  # a run that never took a step is made anew from its own copies
+                parent = parent.in_child(aside)
+        base_run = parent.base_copy() if parent else None
+        if job.base and not base_run:
+            base_run = RunFolder.find(job.base.path)
+        self.folder.create(manifest, job.tokenizer, base_run, parent.folder if parent else None)
         self.enter_context(self.folder.locked())
+        if not parent:
+            return job
+        parent = parent.in_child(self.folder)
+        return replace(job, parent=parent, base=parent.open_base(job.config.trust_remote_code))
 
     def _stored_base(self, settings: Settings, stored: RunManifest | None) -> Pretrained | None:
         """A run that was fine-tuned from another goes on from its own copy, whatever has become of that one."""
-        if not (stored and stored.base and self.folder.base_copy() and self.folder.has_trained()):
+        if settings.continue_from or not (
+            stored and stored.base and self.folder.base_copy() and self.folder.has_trained()
+        ):
             return None
         spellings = (RUNS / settings.model, Path(settings.model).expanduser())
         if stored.base["name"] not in [str(path.resolve()) for path in spellings]:
@@ -107,15 +127,17 @@ class Run(ExitStack):
 
     def _manifest(self, job: Job) -> RunManifest:
         model_spec, base = job.workload.model_spec, job.base
+        origin = {"name": base.name, "version": base.version, "key": base.key} if base else None
         return RunManifest(
             settings=job.config.model_dump(),
             given=sorted(self.spec.settings.given),
             contents=self.digests,
             config=job.hf_config | {LIBRARY: model_spec.config.library is not None},
             chat=job.data_kind.uses_chat_template,
-            base={"name": base.name, "version": base.version, "key": base.key} if base else None,
+            base=job.parent.manifest.base if job.parent else origin,
             lora=model_spec.lora.to_json() if model_spec.lora else None,
             quantized={module: quant_config.to_json() for module, quant_config in model_spec.quantized.items()},
-            split_version=self.spec.split_version,
+            split_version=job.split_version,
             val_examples=len(job.val) if job.holds_out else 0,
+            parent=job.lineage,
         )

@@ -64,7 +64,8 @@ def open_trainer(
         started = monitor.clock() - state.seconds  # loading and compiling count towards `minutes`
         facts = _facts_for_the_doctor(plan)  # this times the device, which must not need memory beside the model
 
-        saved = checkpoint.tensors(*FILES) if checkpoint else {}
+        start_from = checkpoint or (job.parent.checkpoint if job.parent else None)
+        saved = start_from.tensors(*FILES) if start_from else {}
         guard = loader.load(saved)
         engine = guard.engine
         stack.callback(engine.close_files)
@@ -88,8 +89,11 @@ def open_trainer(
 def new_state(job: Job) -> TrainState:
     """Weights that are trained already are validated before the first step, to show what the run changed."""
     step = job.config.start_step
-    validates_first = job.base and job.config.eval_every != 0
-    return TrainState(step=step, validated=step - 1 if validates_first else step)
+    validates_first = (job.base or job.parent) and job.config.eval_every != 0
+    state = TrainState(step=step, validated=step - 1 if validates_first else step)
+    if job.parent:
+        state.loss_scale = job.parent.checkpoint.state.loss_scale
+    return state
 
 
 def _with_intervals(job: Job, plan: DevicePlan, parallel: Parallel, state: TrainState) -> RunConfig:

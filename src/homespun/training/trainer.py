@@ -318,7 +318,8 @@ class Trainer:
         max_norm = self.job.config.grad_clip
         clipping = max_norm / grad_norm if 0 < max_norm < grad_norm else 1.0
         self.state.updates += 1
-        self.parallel.optimizer_step(Rates(lr, grad_scale=clipping / loss_scale, count=self.state.updates))
+        count = self.job.earlier_updates + self.state.updates
+        self.parallel.optimizer_step(Rates(lr, grad_scale=clipping / loss_scale, count=count))
         self.skipped_in_a_row = 0
         if self.scales_loss:
             self.state.loss_scale = loss_scale

@@ -22,7 +22,7 @@ GREEDY = Sampler(max_tokens=64, temperature=0)  # so that samples differ between
 
 def weights_to_validate(engine: Engine, job: Job, state: TrainState) -> AbstractContextManager[None]:
     """The moving average, if the run keeps one and it has had an update."""
-    if job.config.average and state.updates:
+    if job.config.average and job.earlier_updates + state.updates:
         return ema_weights(engine, job.workload)
     return nullcontext()
 
