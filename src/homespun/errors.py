@@ -1,13 +1,22 @@
 """The three ways in which a command ends early."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from itertools import takewhile
+from pathlib import Path
 
 
 class HomespunError(Exception):
     """A failure during the work. The message names what went wrong and what to do."""
 
     status = 1
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows. Twenty frames of Homespun's own would bury the message."""
+        frames = traceback.extract_tb(self.__traceback__)[1:]  # the first is IPython's
+        callers = takewhile(lambda frame: not Path(frame.filename).is_relative_to(Path(__file__).parent), frames)
+        return [*map(str.rstrip, traceback.format_list(list(callers))), f"{type(self).__name__}: {self}"]
 
 
 class InputError(HomespunError, ValueError):
