@@ -8,12 +8,14 @@ from homespun.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from homespun.api import (
+        clean,
         compare,
         doctor,
         eval,
         export,
         find_lr,
         generate,
+        list_runs,
         load,
         plan,
         plot,
@@ -25,12 +27,14 @@ if TYPE_CHECKING:
 __all__ = [
     "HomespunError",
     "InputError",
+    "clean",
     "compare",
     "doctor",
     "eval",
     "export",
     "find_lr",
     "generate",
+    "list_runs",
     "load",
     "plan",
     "plot",

@@ -12,6 +12,8 @@ from typing import Any, Literal, overload
 from homespun.backends.release import frees_memory
 from homespun.charts import draw_runs, require_image_path
 from homespun.cluster.topology import find_topology
+from homespun.commands.cleaning import Cleaning, clean_up
+from homespun.commands.listing import RunList, list_folders
 from homespun.commands.plan_table import Table, plan_table
 from homespun.commands.planning import Machine, plan_job
 from homespun.commands.previewing import Preview, preview_job
@@ -50,6 +52,7 @@ from homespun.scoring.evaluation import TaskScores, evaluate_data, evaluate_task
 from homespun.scoring.perplexity import Scores
 from homespun.settings.schema import PlanRequest, PreviewRequest, SweepRequest, TrainRequest
 from homespun.settings.signatures import show_settings, takes
+from homespun.storage.cache_use import using_cache
 from homespun.storage.files import new_folder, require_vacant
 from homespun.training.launch import Trained, run_training, summary
 from homespun.training.lr_finder import Sweep, find_rate
@@ -112,6 +115,7 @@ def plan(
 def plan(
     *, hardware: str | None = None, link: str | None = None, ram: str | int | None = None, **settings: Any
 ) -> Plan: ...
+@using_cache()
 def plan(
     *,
     hardware: str | None = None,
@@ -133,6 +137,7 @@ show_settings(plan, PlanRequest)  # a decorator would hide the overloads from ty
 
 
 @takes(PreviewRequest)
+@using_cache()
 def preview(*, examples: int = 20, **settings: Any) -> Preview:
     """The first examples as they would be trained on, and what became of every row."""
     if examples < 0:
@@ -361,6 +366,21 @@ def plot(*runs: RunLike, out_path: PathLike | None = None) -> Path:
 
 
 @frees_memory
+def list_runs() -> RunList:
+    """The runs under runs/, by name, each with its state, base, step, best validation loss and size."""
+    return list_folders()
+
+
+def clean(*runs: RunLike, yes: bool = False) -> Cleaning:
+    """Find the moved-aside runs, spare checkpoints and unused caches. With `yes`, remove them.
+
+    With `runs`, only those runs and their moved-aside copies are cleaned, and the cache is left alone.
+    """
+    if not isinstance(yes, bool):  # the text "no" would count as true
+        raise InputError(f"yes should be True or False, not {yes!r}.")
+    return clean_up([_locate(run) for run in runs], yes)
+
+
 def export(
     run: RunLike,
     out_path: PathLike,
@@ -389,6 +409,7 @@ def export(
     return path
 
 
+@using_cache()
 def tokenizer(
     *,
     data: DataLike | None = None,

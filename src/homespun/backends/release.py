@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar
 
 from homespun.hardware.devices import Device, import_mlx
 from homespun.hardware.memory import release_heap
+from homespun.storage.cache_use import using_cache
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,12 +23,12 @@ _cleanup: ContextVar[ExitStack | None] = ContextVar("cleanup", default=None)
 
 
 def frees_memory(function: Callable[P, R]) -> Callable[P, R]:
-    """For a function that loads a model, and returns something that does not hold it."""
+    """For a function that loads a model, and returns something that does not hold it or the cache."""
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> R:
         callers_error = sys.exception()
-        with ExitStack() as cleanup:
+        with using_cache(), ExitStack() as cleanup:
             cleanup.callback(_cleanup.reset, _cleanup.set(cleanup))
             try:
                 return function(*arguments, **keywords)

@@ -80,6 +80,14 @@ COMMANDS = {
             "homespun export --run my-run --out-path my-model --format gguf --dtype q8_0",
         ],
     ),
+    "list": CommandHelp(
+        "List the runs, with their state, base, best loss and size.",
+        examples=["homespun list"],
+    ),
+    "clean": CommandHelp(
+        "Free the disk of moved-aside runs, spare checkpoints and unused caches.",
+        examples=["homespun clean", "homespun clean --yes", "homespun clean my-run --yes"],
+    ),
     "tokenizer": CommandHelp(
         "Train a byte-level BPE tokenizer.",
         examples=["homespun tokenizer --data corpus.jsonl --vocab-size 8192 --out-path tokenizer"],

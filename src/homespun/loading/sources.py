@@ -29,11 +29,11 @@ from homespun.model.quantization import QuantConfig
 from homespun.model.spec import ModelSpec
 from homespun.runs.checkpoints import WEIGHTS, Checkpoint
 from homespun.runs.folder import RunFolder
-from homespun.runs.leases import Lease
 from homespun.runs.manifest import RunManifest
 from homespun.runs.state import TrainState
 from homespun.settings.presets import PRESETS
 from homespun.storage import hub
+from homespun.storage.leases import Lease
 from homespun.storage.safetensors_io import TensorFiles
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from homespun.errors import InputError
 from homespun.runs.format import NewerFormat, read_record, write_record
-from homespun.runs.leases import Lease, is_leased
 from homespun.runs.state import TrainState
 from homespun.storage.files import clear_partial, fingerprint, new_folder, read_json, remove_folder, rename
+from homespun.storage.leases import Lease, is_leased
 from homespun.storage.safetensors_io import Array, TensorFiles, write_tensors
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ class Checkpoints:
         for step, path in older:
             if step in needed or (best and path == best.path):
                 continue
-            if not is_leased(self.folder) and not is_leased(path):
+            if not is_leased(self.folder, path):
                 remove_folder(path)
 
     def _steps_that_other_runs_need(self) -> set[int]:

@@ -22,8 +22,10 @@ from homespun.runs.metrics import read_metrics, write_metrics
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import PER_COMMAND_SETTINGS
 from homespun.storage.files import native, new_folder, rename, write_text
+from homespun.storage.locks import is_locked
 
 RUNS = Path("runs")
+LOCK_WAIT_SECONDS = 1  # so that a process which only looks at the lock never gets a run refused
 
 
 class RunFolder:
@@ -32,6 +34,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.health = path / "health.jsonl"
         self.loss_plot = path / "loss.png"
+        self.lock = path / ".lock"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     @classmethod
@@ -52,7 +55,7 @@ class RunFolder:
 
     @staticmethod
     def names() -> list[str]:
-        return [path.parent.name for path in RUNS.glob("*/run.json")]
+        return [path.parent.name for path in RUNS.glob("[!.]*/run.json")]
 
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
@@ -146,7 +149,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system frees the lock when its process ends, however that happens."""
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = FileLock(self.lock, timeout=LOCK_WAIT_SECONDS)
         try:
             lock.acquire()
         except Timeout:
@@ -155,6 +158,9 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def is_being_trained(self) -> bool:
+        return is_locked(self.lock)
 
     def in_use_error(self) -> InputError:
         return InputError(f"{self.path} is being trained by another process. Stop it, or use another --name.")

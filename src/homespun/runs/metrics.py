@@ -11,19 +11,34 @@ from homespun.storage.files import write_blocks
 
 Record = dict[str, Any]
 
+TAIL_BYTES = 2**16  # hundreds of rows
+
 
 def read_metrics(path: Path) -> Iterator[Record]:
     """A line that a kill cut short, or that is still being written, is skipped."""
     if not path.exists():
         return
     with path.open(encoding="utf-8", errors="replace") as file:
-        for line in file:
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(record, dict) and isinstance(record.get("step"), int):
-                yield record
+        yield from _records(file)
+
+
+def latest_step(path: Path) -> int:
+    """Only the end of the file is read."""
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - TAIL_BYTES, 0))
+        return max((record["step"] for record in _records(file)), default=0)
+
+
+def _records(lines: Iterable[str | bytes]) -> Iterator[Record]:
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            yield record
 
 
 def write_metrics(path: Path, records: Iterable[Record]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from homespun.hardware.memory import release_heap
+from homespun.storage.cache_use import use
 from homespun.storage.checksums import CHECKSUMS_FILE, is_intact, write_checksums
 from homespun.storage.direct_io import DiskError
 from homespun.storage.files import cache_folder, clear_partial, fingerprint, new_folder, remove_folder
@@ -24,8 +25,8 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_entry(kind: str, key: object) -> Path:
-    """The folder that belongs to `key`, which may not exist yet."""
-    return cache_folder() / kind / fingerprint(VERSION, key)
+    """The folder that belongs to `key`, which may not exist yet. From now on it counts as in use."""
+    return use(cache_folder() / kind / fingerprint(VERSION, key))
 
 
 def find_cached(kind: str, key: object) -> Path | None:

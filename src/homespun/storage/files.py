@@ -4,6 +4,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import time
@@ -17,6 +18,8 @@ from homespun.errors import InputError
 # A file or folder is written as .partial-TAG-NAME, with a random tag, and then renamed to NAME.
 PARTIAL = ".partial-"
 TAG_LENGTH = 8
+REMOVING = "removing"  # This is the tag of one that is on its way out, and that no process will come back to.
+PARTIAL_NAME = re.compile(rf"{re.escape(PARTIAL)}(?:[0-9a-f]{{{TAG_LENGTH}}}|{REMOVING})-(.+)")
 WINDOWS_RENAME_WAITS = (0.05, 0.2, 1.0, 3.0)  # These are seconds, chosen to outlast a virus scan of one file.
 
 
@@ -108,6 +111,37 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)
 
 
+def mark_for_removal(path: Path) -> Path:
+    """Give a file or a folder a name that nothing trusts, and return that for `delete`."""
+    if is_being_removed(path):
+        return path
+    marked = path.with_name(f"{PARTIAL}{REMOVING}-{partial_target(path) or path.name}")
+    if marked.exists():  # An earlier removal was killed.
+        delete(marked)
+    rename(path, marked)
+    return marked
+
+
+def is_being_removed(path: Path) -> bool:
+    return path.name.startswith(f"{PARTIAL}{REMOVING}-")
+
+
+def delete(path: Path) -> None:
+    """Links are removed and not followed. Unlike `remove_folder`, it raises if anything stays."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    shutil.rmtree(path, ignore_errors=True)  # One file that cannot go does not keep the others.
+    if path.exists():
+        shutil.rmtree(path)
+
+
+def partial_target(path: Path) -> str | None:
+    """The name that a partial file or folder was to have, or None for any other path."""
+    match = PARTIAL_NAME.fullmatch(path.name)
+    return match[1] if match else None
+
+
 def clear_partial(folder: Path) -> None:
     """Remove what killed writers left. The caller holds the lock on `folder`."""
     for path in folder.glob(f"{PARTIAL}*"):
@@ -138,9 +172,7 @@ def link_or_copy(source: str, target: str) -> None:
 
 
 def _partial_path(path: Path) -> Path:
-    name = path.name
-    if name.startswith(PARTIAL):  # It gets a new tag, so that the name still matches what `new_folder` clears.
-        name = name[len(PARTIAL) + TAG_LENGTH + len("-") :]
+    name = partial_target(path) or path.name  # With a new tag, it still matches what `new_folder` clears.
     tag = secrets.token_hex(TAG_LENGTH // 2)
     return path.with_name(f"{PARTIAL}{tag}-{name}")
 

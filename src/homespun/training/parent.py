@@ -18,7 +18,6 @@ from homespun.loading.sources import open_base, read_model_spec, require_trust
 from homespun.model.spec import ModelSpec
 from homespun.runs.checkpoints import FILES, PARENT, Checkpoint
 from homespun.runs.folder import RUNS, RunFolder
-from homespun.runs.leases import Lease
 from homespun.runs.manifest import RunManifest
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import (
@@ -31,6 +30,7 @@ from homespun.settings.schema import (
     flag,
 )
 from homespun.storage.files import fingerprint
+from homespun.storage.leases import Lease
 
 # These decide what the parent's tensors, its optimizer state and its tokens mean.
 FIXED = (

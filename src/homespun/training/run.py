@@ -12,6 +12,7 @@ from homespun.errors import InputError
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_base
 from homespun.model.config import LIBRARY
+from homespun.runs.cache_needs import record_needs
 from homespun.runs.folder import RUNS, RunFolder
 from homespun.runs.manifest import RunManifest
 from homespun.settings.schema import Settings
@@ -71,6 +72,7 @@ class Run(ExitStack):
         """Take over the config of the run in the folder, if the command agrees with it."""
         self.spec = resumed_spec(self.spec, self.digests, self.folder)
         self.resuming = True
+        record_needs(self.folder)
 
     def load_job(self, download_weights: bool = False) -> Job:
         if self.resuming:
@@ -96,6 +98,7 @@ class Run(ExitStack):
             base_run = RunFolder.find(job.base.path)
         self.folder.create(manifest, job.tokenizer, base_run, parent.folder if parent else None)
         self.enter_context(self.folder.locked())
+        record_needs(self.folder)
         if not parent:
             return job
         parent = parent.in_child(self.folder)

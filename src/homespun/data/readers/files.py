@@ -13,6 +13,7 @@ from pathlib import Path
 
 from homespun.errors import InputError
 from homespun.storage.cache import explain_full_cache
+from homespun.storage.cache_use import use
 from homespun.storage.files import cache_folder, fingerprint, write_text
 
 # Run folders of the first release know only these suffixes.
@@ -217,7 +218,7 @@ def _file_digest(path: Path) -> str:
         if stat.st_size <= LARGE_FILE_BYTES:
             # On Windows ctime is the time of creation, so a rewrite that restores mtime would go unnoticed.
             return _sha256(path) if os.name == "nt" else _memoized_sha256(path, os.getcwd(), file_state)
-        saved = cache_folder() / "digests" / fingerprint(str(path.resolve()), *file_state)
+        saved = use(cache_folder() / "digests" / fingerprint(str(path.resolve()), *file_state))
         if saved.exists() and re.fullmatch(b"[0-9a-f]{64}", saved.read_bytes()):
             return saved.read_text(encoding="utf-8")
         digest = _sha256(path)

@@ -1,0 +1,54 @@
+"""`homespun list`."""
+
+from datetime import datetime
+from pathlib import PureWindowsPath
+from typing import TYPE_CHECKING
+
+import homespun
+from homespun.cli.flags import Json
+from homespun.display.columns import print_columns
+from homespun.display.terminal import print_json, print_result
+from homespun.units import counted, size
+
+if TYPE_CHECKING:
+    from homespun.commands.listing import ListedRun
+
+TITLES = ("Run", "State", "Base", "Method", "Step", "Best loss", "Size", "Modified")
+UNKNOWN = "-"
+
+
+def list(*, json: Json = False) -> None:
+    """List the runs under runs/, with their state, base, best validation loss and size."""
+    listing = homespun.list_runs()
+    if json:
+        print_json(listing)
+    elif listing.runs:
+        print_columns([TITLES, *map(_cells, listing.runs)], right_aligned=(4, 5, 6))
+        print_result(f"\n{counted(len(listing.runs), 'run')}, {size(listing.bytes)} on disk")
+    else:
+        print_result("There are no runs under runs/ in this folder. `homespun train` makes one.")
+
+
+def _cells(run: "ListedRun") -> tuple[str, ...]:
+    return (
+        run.name,
+        run.state,
+        _base(run),
+        run.method or UNKNOWN,
+        UNKNOWN if run.step is None else f"{run.step:,}",
+        UNKNOWN if run.val_loss is None else f"{run.val_loss:.4f}",
+        size(run.bytes),
+        f"{datetime.fromisoformat(run.modified):%Y-%m-%d %H:%M}",
+    )
+
+
+def _base(run: "ListedRun") -> str:
+    if run.base:
+        return _without_folders(run.base)
+    return f"{_without_folders(run.model)}, from scratch" if run.model else UNKNOWN
+
+
+def _without_folders(model: str) -> str:
+    """A hub id stays whole. A Windows path also reads POSIX ones."""
+    path = PureWindowsPath(model)
+    return path.name if path.root else model
