@@ -1,6 +1,5 @@
 """All that is asked of one model while it is loaded: its answers, and its loss on held-out and on general text."""
 
-import gc
 import logging
 import time
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from homespun.backends.engine import Engine
+from homespun.backends.release import frees_memory
 from homespun.cluster.parallel import SingleDevice
 from homespun.comparing.contenders import Contender
 from homespun.comparing.held_out import HeldOut
@@ -45,13 +45,13 @@ class Measured:
     cut_off: list[bool] = field(default_factory=list)
 
 
+@frees_memory
 def measure(
     contender: Contender, data: HeldOut, general_text: Dataset, settings: Settings, max_tokens: int = 0
 ) -> Measured:
     """The model is loaded here, and gone when this returns. `settings` has the placement, `seq_len` and `train_on`."""
     assert settings.seq_len
     model = model_for(contender, data.rows)
-    gc.collect()  # the model before this one
     engine = load_engine(
         model, settings.device, settings.precision, settings.seq_len, settings.memory_limit, settings.offload
     )

@@ -1,5 +1,6 @@
 """An answer in its parts: reasoning, text and tool calls."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -69,11 +70,11 @@ def _calls_in(text: str) -> Iterator[dict[str, Any]]:
 def _writes_calls_of(text: str, row: PromptRow, template: ChatTemplate) -> bool:
     """Other templates have a syntax of their own, so the text is compared with what they write for the reference."""
     assert row.reference
-    only_calls = {"role": "assistant", "content": "", "tool_calls": row.reference["tool_calls"]}
-    chat = row.prompt._replace(messages=[*row.prompt.messages, only_calls])
-    try:
-        _, reply = _split_off_reasoning(template.replies_for(chat).exchange(chat).reply)
-    except UnusableRow:
-        return False
     ignored = re.compile("|".join([*map(re.escape, template.tokenizer.specials), r"\s"]))
-    return ignored.sub("", text).endswith(ignored.sub("", reply))
+    for message in (row.reference, row.reference | {"content": ""}):
+        chat = row.prompt._replace(messages=[*row.prompt.messages, message])
+        with contextlib.suppress(UnusableRow):
+            _, reply = _split_off_reasoning(template.replies_for(chat).exchange(chat).reply)
+            if ignored.sub("", text) == ignored.sub("", reply):
+                return True
+    return False
