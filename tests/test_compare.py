@@ -184,7 +184,9 @@ def test_the_default_length_fits_the_references_and_long_prompts_are_left_out(ru
 
 
 def test_a_base_is_asked_in_its_own_template_and_thinks_only_if_the_reference_does(prompts):
-    write_model(template=CHATML + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}")
+    write_model(
+        template=CHATML + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+    )
     rows = write_rows("rows.jsonl", [chat("Who?", "Me.", "Why?", "Wool.") | {"system": "Be brief."}])
     tune(data=rows, chat_template="plain", steps=1)
     homespun.compare("run", data=rows, **QUICK)
