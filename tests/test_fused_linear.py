@@ -162,7 +162,7 @@ def test_joined_matrices_keep_their_names_through_generating_and_training(device
 @pytest.mark.parametrize("device", DEVICES)
 def test_generation_dequantizes_the_head_in_slabs(device, monkeypatch):
     engine = make_engine(device, adapted=ALL, bits={"lm_head": 4})
-    fast_paths.set_disabled(["triton_quantized_matmul"])
+    fast_paths.set_disabled(["triton_quantized_matmul", "cpu_kernels"])
     expected = engine.start_generation().extend([1, 2, 3])
     heights = []
     dequantize = kernels.dequantize

@@ -101,11 +101,3 @@ def test_dequantize_kernel_equals_pytorch(bits, dtype):
     cpu.dequantize(codes, scales, biases, actual)
     plain.dequantize(codes, scales, biases, expected)
     torch.testing.assert_close(actual, expected)
-
-
-@pytest.mark.parametrize("columns", [5, 64, 100])
-def test_matvec_kernel_equals_pytorch(columns):
-    torch.manual_seed(columns)
-    x = torch.randn(1, columns)
-    weight = torch.randn(37, columns).bfloat16()
-    torch.testing.assert_close(cpu.matvec(x, weight), x @ weight.float().T)

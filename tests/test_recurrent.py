@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -13,10 +14,13 @@ from family_support import randomize, tiny_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from homespun.backends import fast_paths
+from homespun.backends.batch_generation import Feed
 from homespun.backends.torch import kernels
 from homespun.backends.torch.kernels import fla_delta, plain_delta
+from homespun.backends.torch.kv_cache import RecurrentState
 from homespun.backends.torch.linear import LoraInputs
-from homespun.backends.torch.recurrent import RecurrentState, gated_delta, short_conv
+from homespun.backends.torch.packed_feeds import PackedFeeds
+from homespun.backends.torch.recurrent import gated_delta, short_conv
 from homespun.hardware.devices import installed
 from homespun.model.config import read_model_config
 from homespun.model.layers import DEFAULT_PATHS, GatedDeltaConfig
@@ -178,8 +182,17 @@ def test_a_state_continues_a_sequence(name, plain):
     mixer = Mixer(name)
     pieces = (2, 1, 200, 1, 1, 30)
     x = torch.randn(sum(pieces), WIDTH)
-    state = RecurrentState()
-    actual = torch.cat([mixer.ours(piece, (), state) for piece in x.split(pieces)])
+    config = mixer.config
+    shapes = [(config.conv_taps - 1, WIDTH)]
+    if name == "delta":
+        shapes = [(config.conv_taps - 1, config.qkv_width), (config.value_heads, config.key_dim, config.value_dim)]
+    state = RecurrentState(shapes, like=x)
+    state.reserve(slots=1, tokens=len(x))
+    outputs = []
+    for piece in x.split(pieces):
+        packed = PackedFeeds([Feed(0, [0] * len(piece))], [sum(map(len, outputs))], x.device)
+        outputs.append(mixer.ours(piece, (), partial(state.advance, packed)))
+    actual = torch.cat(outputs)
     torch.testing.assert_close(actual, mixer.theirs(x[None])[0], atol=1e-4, rtol=1e-4)
 
 

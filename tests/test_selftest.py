@@ -47,6 +47,7 @@ FUNCTIONS = {
     "triton_rms_norm": f"{KERNELS}.gpu:rms_norm",
     "triton_swiglu": f"{KERNELS}.gpu:swiglu",
     "triton_rope": f"{KERNELS}.gpu:rope",
+    "triton_decode_attention": f"{KERNELS}.gpu:decode_attention",
     "triton_experts": f"{KERNELS}.gpu:expert_matmul",
     "fla_gated_delta": f"{KERNELS}.fla_delta:gated_delta",
     "mlx_compile": "mlx.core:compile()",

@@ -14,7 +14,6 @@ from family_support import our_name, tensors_of, tiny_config, tiny_model
 
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.torch import compiling, linear
-from homespun.backends.torch.kv_cache import MIN_CACHE_TOKENS, KVCache
 from homespun.data.batching import IGNORE_INDEX, Example, split_micro_batches
 from homespun.errors import InputError
 from homespun.hardware.devices import find_device
@@ -96,19 +95,6 @@ def test_padding_does_not_take_a_sequence_past_longropes_short_context():
     examples = chats((70, 60))  # the second is padded to 90 tokens, and the short context has 64
     gradients = our_gradients(spec_of("phi4-longrope"), tensors_of(tiny_model("phi4-longrope")), examples)
     assert_close(gradients, their_gradients("phi4-longrope", examples))
-
-
-@pytest.mark.parametrize("window", [1, 12, 300])
-def test_a_sliding_layers_cache_holds_little_more_than_its_window(window):
-    cache = KVCache(window)
-    keys = torch.arange(3000.0)[:, None, None]
-    end = 0
-    for count in (1000, 3, *[1] * 700, 512, 1):
-        start, end = end, end + count
-        k, v = cache.extend(keys[start:end], -keys[start:end])
-        assert len(k) >= min(end, count + window - 1)
-        assert torch.equal(k, keys[end - len(k) : end]) and torch.equal(v, -k)
-        assert cache.kv.shape[1] <= max(MIN_CACHE_TOKENS, 2 * window)
 
 
 def adapted(name, quantized=False, dropout=0.0):

@@ -56,6 +56,12 @@ def expert_products(dtype):
             gpu.add_expert_weight_grad(y, x, ends, stack[0])
 
 
+def decode_attention(dtype, head_dim, soft_cap):
+    cache = meta(16, 8, 1000, head_dim, dtype=dtype)
+    indices = meta(16, dtype=torch.int64)
+    gpu.decode_attention(meta(16, 32, head_dim, dtype=dtype), cache, cache, indices, indices, soft_cap)
+
+
 def launch_all(dtype):
     """Each kernel, with each of its branches, at the shapes of an 8B model."""
     tokens = 2615
@@ -74,6 +80,8 @@ def launch_all(dtype):
     both_passes(kernels.apply_rope(q, table, table))
     for activation in ("silu", "gelu_tanh"):
         both_passes(kernels.fused_glu(meta(tokens, 2 * 14336, dtype=dtype).requires_grad_(), activation))
+    decode_attention(dtype, head_dim=128, soft_cap=None)
+    decode_attention(dtype, head_dim=512, soft_cap=50.0)
 
 
 def launch_extremes(dtype):

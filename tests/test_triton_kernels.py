@@ -17,7 +17,7 @@ from support import gradients_of, reference_model
 from homespun.backends import fast_paths
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.torch import kernels
-from homespun.backends.torch.kernels import gpu, plain
+from homespun.backends.torch.kernels import gpu, plain, sdpa
 from homespun.data.batching import Batch, Example
 from homespun.hardware.devices import find_device, installed
 from homespun.model import quantization
@@ -268,6 +268,17 @@ def test_an_engine_trains_and_scores_as_it_does_on_the_twins(device, launched, m
     actual = results(disabled=())
     assert {"dequantize", "quantized_matmul", "cross_entropy", "rms_norm", "swiglu", "rope"} <= set(launched)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("head_dim", "soft_cap"), [(80, None), (128, 2.0)])
+def test_decoding_attention(device, dtype, launched, head_dim, soft_cap):
+    keys, values = torch.randn(2, 5, 2, 70, head_dim, device=device).to(dtype)
+    q = torch.randn(3, 4, head_dim, device=device).to(dtype)
+    slots, counts = (torch.tensor(x, device=device) for x in ([4, 0, 1], [1, 70, 33]))
+    rows = sdpa.CachedRows(slots, slots, counts, longest=70)
+    expected = sdpa.decode_attention(exact(q), exact(keys), exact(values), rows, soft_cap)
+    assert_near(kernels.decode_attention(q, keys, values, rows, soft_cap), expected, dtype)
+    assert launched == ["decode_attention"]
 
 
 def test_a_layers_kernels_reach_tokens_beyond_32_bits(device):

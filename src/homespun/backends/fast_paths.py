@@ -31,6 +31,7 @@ FAST_PATHS = {
     "triton_rms_norm": "the Triton kernels for RMSNorm",
     "triton_swiglu": "the Triton kernels for SwiGLU",
     "triton_rope": "the Triton kernel for rotary positions",
+    "triton_decode_attention": "the Triton kernel for attention over a KV cache",
     "triton_experts": "the Triton kernels for experts",
     "fla_gated_delta": "fla-core's kernels for gated delta layers",
     # MLX.

@@ -1,4 +1,4 @@
-"""How each layer's mixer reaches other tokens: in a micro-batch, or for the next tokens of a generation."""
+"""How each layer's mixer reaches other tokens in a micro-batch. cached_attention.py has generation's way."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -10,12 +10,10 @@ from homespun.backends.engine import ExecutionConfig
 from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import to_device
 from homespun.backends.torch.block_attention import BlockSparseAttention
-from homespun.backends.torch.kv_cache import KVCache
 from homespun.backends.torch.layers import Attention, Mixing
-from homespun.backends.torch.recurrent import RecurrentState
 from homespun.data.batching import Batch
 from homespun.model.architecture import ModelConfig
-from homespun.model.block_mask import History, make_block_mask
+from homespun.model.block_mask import make_block_mask
 from homespun.model.layers import AttentionConfig
 from homespun.model.masks import AttentionPattern
 
@@ -24,7 +22,7 @@ def batch_mixings(config: ModelConfig, batch: Batch, execution: ExecutionConfig,
     """One for each layer, on the path that the plan chose. Layers with the same description share their attention."""
     attentions: dict[AttentionConfig | None, Attention] = {}
     if execution.attention == "blockwise":
-        for description, pattern in _distinct_patterns(config).items():
+        for description, pattern in distinct_patterns(config).items():
             mask = make_block_mask(pattern, description.heads, execution.attention_block, batch)
             attentions[description] = BlockSparseAttention(mask, device)
     elif _needs_pattern(config):
@@ -33,57 +31,18 @@ def batch_mixings(config: ModelConfig, batch: Batch, execution: ExecutionConfig,
         cu_seqlens = None
         if device.type in ("cuda", "meta"):
             cu_seqlens = to_device(np.cumsum((0, *batch.lengths), dtype=np.int32), device)
-        for description in _distinct_patterns(config):
+        for description in distinct_patterns(config):
             attentions[description] = partial(
                 kernels.attention, lengths=batch.lengths, window=description.window, cu_seqlens=cu_seqlens
             )
     return [Mixing(batch.lengths, attentions.get(layer.attention)) for layer in config.layers]
 
 
-class SequenceCache:
-    """What every layer remembers of one sequence, and what an attention pattern must know of its tokens."""
-
-    def __init__(self, config: ModelConfig, attention_block: int, device: torch.device) -> None:
-        self.config = config
-        self.device = device
-        self.length = 0
-        self.histories = {
-            description: History(pattern, description.heads, attention_block)
-            for description, pattern in _distinct_patterns(config).items()
-        }
-        self.layers = [self._empty_layer(layer.attention) for layer in config.layers]
-
-    def extend(self, tokens: list[int]) -> list[Mixing]:
-        """For each layer, the means to attend over all tokens so far, and to remember these."""
-        start = self.length
-        self.length += len(tokens)
-        attentions: dict[AttentionConfig | None, Attention] = {}
-        for description, history in self.histories.items():
-            if _needs_pattern(self.config):
-                mask = history.extend(tokens, start)
-                # A prompt is read once, which would not repay compiling flex_attention for it.
-                attentions[description] = BlockSparseAttention(mask, self.device, allow_flex=False)
-            else:
-                attentions[description] = partial(kernels.cached_attention, window=description.window)
-        return [
-            mixing._replace(lengths=(len(tokens),), attention=attentions.get(layer.attention))
-            for mixing, layer in zip(self.layers, self.config.layers, strict=True)
-        ]
-
-    def _empty_layer(self, attention: AttentionConfig | None) -> Mixing:
-        if attention is None:
-            return Mixing(lengths=(), state=RecurrentState())
-        if attention.kv_source is not None:  # it is handed all that its source has cached
-            return Mixing(lengths=())
-        # A pattern finds each key by its position, so none can be dropped.
-        return Mixing(lengths=(), cache=KVCache(None if _needs_pattern(self.config) else attention.window))
-
-
 def _needs_pattern(config: ModelConfig) -> bool:
     return config.pattern is not None or any(attention.soft_cap for attention in config.attentions)
 
 
-def _distinct_patterns(config: ModelConfig) -> dict[AttentionConfig, AttentionPattern]:
+def distinct_patterns(config: ModelConfig) -> dict[AttentionConfig, AttentionPattern]:
     pairs = zip(config.layers, config.attention_patterns, strict=True)
     return {
         layer.attention: _with_soft_cap(pattern, layer.attention.soft_cap)

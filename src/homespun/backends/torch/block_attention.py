@@ -13,6 +13,7 @@ from torch import Tensor
 from homespun.backends.torch import flex
 from homespun.backends.torch.arrays import to_device
 from homespun.model.block_mask import BlockMask, TokenInfo, cells
+from homespun.model.masks import AttentionPattern, Cells
 
 MASKED = -1e30  # finite, so that a query that sees no key gives no NaN
 
@@ -33,7 +34,6 @@ class BlockSparseAttention:
         self.device = device
         self.allow_flex = allow_flex
         self.sees = layout.pattern.sees
-        self.score_mods = layout.pattern.scores
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor | None = None) -> Tensor:
         # From here on, tensors are (rows, heads, length, head_dim).
@@ -65,19 +65,32 @@ class BlockSparseAttention:
         """`q`, `k` and `v` hold only the tile's own queries and keys."""
         pattern_cells, same_sequence = cells(self.token_info, self.layout.heads, *tile.grid)
         visible = self.sees(pattern_cells) & same_sequence
-        if not self.score_mods and q.is_cpu:  # the fused kernel takes a mask, but no function
-            return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+        return attend_cells(self.layout.pattern, pattern_cells, visible, q, k, v, table)
 
-        rows, heads, num_queries, head_dim = q.shape
-        _, kv_heads, num_keys, _ = k.shape
-        # The query heads that share a key head are stacked, so that the keys need not be repeated.
-        scores = q.reshape(rows, kv_heads, -1, head_dim) @ k.mT
-        scores = scores.view(rows, heads, num_queries, num_keys).float() * head_dim**-0.5
-        for modify in self.score_mods:
-            scores = modify(scores, pattern_cells, table)
-        probabilities = torch.where(visible, scores, MASKED).softmax(-1).to(v.dtype)
-        out = (probabilities.view(rows, kv_heads, -1, num_keys) @ v).view(q.shape)
-        return out * visible.any(-1, keepdim=True)  # a query that sees no key gets zeros
+
+def attend_cells(
+    pattern: AttentionPattern,
+    pattern_cells: Cells,
+    visible: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor | None,
+) -> Tensor:
+    """On (rows, heads, length, head_dim), with every score in memory."""
+    if not pattern.scores and q.is_cpu:  # the fused kernel takes a mask, but no function
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    rows, heads, num_queries, head_dim = q.shape
+    _, kv_heads, num_keys, _ = k.shape
+    # The query heads that share a key head are stacked, so that the keys need not be repeated.
+    scores = q.reshape(rows, kv_heads, -1, head_dim) @ k.mT
+    scores = scores.view(rows, heads, num_queries, num_keys).float() * head_dim**-0.5
+    for modify in pattern.scores:
+        scores = modify(scores, pattern_cells, table)
+    probabilities = torch.where(visible, scores, MASKED).softmax(-1).to(v.dtype)
+    out = (probabilities.view(rows, kv_heads, -1, num_keys) @ v).view(q.shape)
+    return out * visible.any(-1, keepdim=True)  # a query that sees no key gets zeros
 
 
 class _Blockwise(torch.autograd.Function):

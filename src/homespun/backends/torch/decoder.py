@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.torch import experts, kernels
 from homespun.backends.torch.arrays import to_device
-from homespun.backends.torch.attention import SequenceCache, batch_mixings
+from homespun.backends.torch.attention import batch_mixings
 from homespun.backends.torch.checkpointing import backward
 from homespun.backends.torch.decoder_pass import DecoderPass
 from homespun.backends.torch.embeddings import StreamedTable, Table, per_layer_inputs
@@ -28,7 +27,7 @@ from homespun.backends.torch.offload.streamed_head import streamed_logits
 from homespun.backends.torch.offload.weight_stream import WeightStream
 from homespun.backends.torch.rotary import Rope, Rotation
 from homespun.backends.torch.weights import Weights
-from homespun.data.batching import Batch, Example, ImageRef
+from homespun.data.batching import Batch, ImageRef
 from homespun.model.layers import AttentionConfig
 from homespun.model.rope import rope_positions
 from homespun.model.spec import EMBEDDING, PER_LAYER_TABLE, ModelSpec, by_module
@@ -168,9 +167,6 @@ class Decoder:
         table = Table(self.modules[self.model_spec.head], self.config.width)
         return Head(weight=table.matrix(self.dtype), weight_grad=table.grad, soft_cap=self.config.logit_soft_cap)
 
-    def open_sequence(self, execution: ExecutionConfig) -> "DecoderSequence":
-        return DecoderSequence(self, execution)
-
     def prefetch_images(self, image_refs: Iterable[ImageRef]) -> None:
         self.tower.prefetch(image_refs)
 
@@ -207,11 +203,13 @@ class Decoder:
             return ()
         return per_layer_inputs(embedded, table_rows, self.modules, self.config, self.dtype, tile)
 
-    def run_layers(self, x: Tensor, decoder_pass: DecoderPass, on_layer_done: LayerCallback | None = None) -> Tensor:
+    def run_layers(
+        self, x: Tensor, decoder_pass: DecoderPass, on_layer_done: LayerCallback | None = None, head_reads: int = 1
+    ) -> Tensor:
         """The output for the tokens that are wanted."""
         layers = range(self.config.num_layers)
         if self.stream:
-            self.stream.expect(layers, head_reads=1)
+            self.stream.expect(layers, head_reads)
 
         def run_layer(index: int, x: Tensor, resident: Layer) -> Tensor:
             # Once a layer's input has its gradient, the layer's weights have theirs. That does not hold for the first
@@ -239,7 +237,7 @@ class Decoder:
     def _resident_logits(self, hidden: Tensor) -> Tensor:
         module = self.modules[self.model_spec.head]
         parts = [module[part] for part in MATRIX_PARTS if part in module]
-        if len(parts) == 1 or kernels.decodes_quantized(hidden, *parts):
+        if len(parts) == 1 or kernels.decodes_quantized(hidden, *parts) or kernels.decodes_on_cpu(hidden, parts):
             return matrix_product(hidden, parts)
         slabs = zip(*(part.split(HEAD_SLAB // self.config.width) for part in parts), strict=True)
         return torch.cat([matrix_product(hidden, slab) for slab in slabs], 1)
@@ -248,58 +246,3 @@ class Decoder:
         if self.stream and module in self.stream.tables:
             return StreamedTable(partial(self.stream.rows, module), width, scale)
         return Table(self.modules[module], width, scale)
-
-
-class DecoderSequence:
-    """The OpenSequence protocol."""
-
-    next_position: int  # less than the cache's length after an image, which takes fewer positions than tokens
-
-    def __init__(self, decoder: Decoder, execution: ExecutionConfig) -> None:
-        self.decoder = decoder
-        self.execution = execution
-        self.lora = lora_inputs(decoder.model_spec.lora, decoder.device)._replace(narrowed={})
-        self._clear()
-
-    @torch.inference_mode()
-    def next_logits(self, tokens: list[int], image_refs: Sequence[ImageRef]) -> Tensor:
-        decoder = self.decoder
-        if self._changes_frequencies(len(tokens)):  # every cached key is then wrong, so the sequence is read again
-            tokens = self.tokens + tokens
-            self._clear()
-        self.tokens += tokens
-
-        inputs = np.array(tokens)
-        batch = Batch.of([Example(inputs=inputs, targets=inputs, image_refs=tuple(image_refs))])
-        positions = rope_positions(decoder.config, batch) + self.next_position
-        self.next_position = int(positions.max()) + 1
-
-        images = decoder.images(batch, self.execution, earlier_tokens=self.cache.length)
-        token_ids = images.token_ids if images else to_device(batch.inputs, decoder.device)
-        x = decoder.embed(token_ids, images)
-        decoder_pass = DecoderPass(
-            decoder.config,
-            decoder.dtype,
-            tokens=len(tokens),
-            own_inputs=decoder.own_inputs(x, decoder.per_layer_rows(token_ids)),
-            rotations=decoder.rotations(positions, np.full(len(tokens), len(self.tokens))),
-            mixings=self.cache.extend(tokens),
-            lora=self.lora,
-            wanted=to_device(np.array([len(tokens) - 1]), decoder.device) if len(tokens) > 1 else None,
-            images=images,
-        )
-        return decoder.logits(decoder.final_norm(decoder.run_layers(x, decoder_pass)))[0]
-
-    @torch.inference_mode()
-    def copy(self) -> "DecoderSequence":
-        return deepcopy(self, {id(shared): shared for shared in (self.decoder, self.decoder.config, self.lora)})
-
-    def _clear(self) -> None:
-        self.cache = SequenceCache(self.decoder.config, self.execution.attention_block, self.decoder.device)
-        self.tokens: list[int] = []
-        self.next_position = 0
-
-    def _changes_frequencies(self, new_tokens: int) -> bool:
-        """Whether these tokens take the sequence past the context within which LongRoPE has its short factors."""
-        limits = [rope.short_context for rope in self.decoder.ropes.values() if rope.short_context]
-        return any(0 < len(self.tokens) <= limit < len(self.tokens) + new_tokens for limit in limits)

@@ -9,11 +9,13 @@ The engine holds three things, and connects them through the loss:
 An offloaded model's passes, and the tensors that are then off the device, are in offload/.
 """
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -26,10 +28,11 @@ from homespun.backends.torch.compiling import can_compile
 from homespun.backends.torch.consensus import checksum
 from homespun.backends.torch.costs import TorchCosts
 from homespun.backends.torch.decoder import Decoder
+from homespun.backends.torch.decoder_sequences import DecoderSequences
 from homespun.backends.torch.generation import TorchBatchGeneration, TorchGeneration
 from homespun.backends.torch.linear import fuses
 from homespun.backends.torch.loss import chunked_scores, loss_of_targets
-from homespun.backends.torch.model import LayerCallback, Model
+from homespun.backends.torch.model import LayerCallback, Model, Sequences
 from homespun.backends.torch.offload.by_layer import ByLayer
 from homespun.backends.torch.offload.optimizer import HostOptimizer
 from homespun.backends.torch.offload.stash import Stashes, open_stash
@@ -91,6 +94,7 @@ class TorchEngine:
         self.loss = torch.zeros((), device=self.device)
         self.stream = self._open_stream()
         self.stashes: Stashes | None = None  # opened by the first pass that needs them
+        self.open_sequences: WeakSet[Sequences] = WeakSet()
         self.waited = 0.0  # the seconds that `offload_wait` has yet to tell, less those that the open files count
 
     @cached_property
@@ -157,6 +161,7 @@ class TorchEngine:
     def optimizer_step(self, rates: Rates) -> None:
         assert self.updater
         (self.host_optimizer or self.updater).step(rates, self.execution.compile)
+        self._weights_changed()
 
     def zero_grad(self) -> None:
         self.weights.grads.zero()
@@ -186,10 +191,27 @@ class TorchEngine:
         return scores
 
     def start_generation(self) -> Generation:
-        return TorchGeneration(self.model.open_sequence(self.execution), self.device)
+        return TorchGeneration(self._open_sequences(slots=1, capacity=sys.maxsize), self.device)
 
     def start_batch_generation(self, slots: int, capacity: int) -> BatchGeneration:
-        return TorchBatchGeneration(partial(self.model.open_sequence, self.execution), self.device)
+        return TorchBatchGeneration(self._open_sequences(slots, capacity), self.device)
+
+    def _open_sequences(self, slots: int, capacity: int) -> Sequences:
+        sequences: Sequences
+        if isinstance(self.model, Decoder):
+            sequences = DecoderSequences(self.model, self.execution, slots, capacity)
+        else:
+            from homespun.backends.torch.hf_causal_lm import HfCausalLM  # transformers is optional
+            from homespun.backends.torch.hf_sequences import HfSequences
+
+            assert isinstance(self.model, HfCausalLM)
+            sequences = HfSequences(self.model, slots)
+        self.open_sequences.add(sequences)
+        return sequences
+
+    def _weights_changed(self) -> None:
+        for sequences in self.open_sequences:
+            sequences.weights_changed()
 
     # Offloading
 
@@ -259,6 +281,7 @@ class TorchEngine:
     # Tensors
 
     def load_tensors(self, tensors: Iterable[tuple[str, Array]]) -> None:
+        self._weights_changed()
         was_loaded = self._is_loaded()
         for key, array in tensors:
             if key not in self._streamed_names:

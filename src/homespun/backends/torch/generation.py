@@ -1,50 +1,55 @@
-"""The Generation protocol on PyTorch."""
+"""The BatchGeneration and Generation protocols on PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from homespun.backends.batch_generation import Feed
 from homespun.backends.sampling import Draw, Sampled, SamplingOps, choose_token, choose_tokens
 from homespun.backends.torch.arrays import to_device, to_numpy
-from homespun.backends.torch.model import OpenSequence
+from homespun.backends.torch.model import Sequences
 from homespun.data.batching import ImageRef
 from homespun.storage.safetensors_io import Array
 
 
-class TorchGeneration:
-    def __init__(self, sequence: OpenSequence, device: torch.device) -> None:
-        self.sequence = sequence
-        self.ops = SamplingOps(xp=torch, sort=lambda x: x.sort().values, to_device=partial(to_device, device=device))
-
-    def extend(self, tokens: list[int], image_refs: Sequence[ImageRef] = ()) -> Array:
-        return to_numpy(self.sequence.next_logits(tokens, image_refs))
-
-    def sample(self, tokens: list[int], draw: Draw, image_refs: Sequence[ImageRef] = ()) -> int:
-        logits = self.sequence.next_logits(tokens, image_refs)
-        return int(choose_token(self.ops, logits, draw))
+def sampling_ops(device: torch.device) -> SamplingOps:
+    return SamplingOps(xp=torch, sort=lambda x: x.sort().values, to_device=partial(to_device, device=device))
 
 
 class TorchBatchGeneration:
-    def __init__(self, open_sequence: Callable[[], OpenSequence], device: torch.device) -> None:
-        self.open_sequence = open_sequence
-        self.sequences: dict[int, OpenSequence] = {}
-        self.ops = TorchGeneration(open_sequence(), device).ops
+    def __init__(self, sequences: Sequences, device: torch.device) -> None:
+        self.sequences = sequences
+        self.ops = sampling_ops(device)
 
     def step(self, feeds: Sequence[Feed]) -> list[list[Sampled]]:
-        rows = []
-        for feed in feeds:
-            if feed.slot not in self.sequences:
-                self.sequences[feed.slot] = self.open_sequence()
-            rows.append(self.sequences[feed.slot].next_logits(feed.tokens, feed.image_refs))
-        rows = [row for row, feed in zip(rows, feeds, strict=True) if feed.draws]
-        draws = [feed.draws for feed in feeds if feed.draws]
-        sampled = iter(choose_tokens(self.ops, torch.stack(rows), draws) if rows else ())
+        drawing = [feed for feed in feeds if feed.draws]
+        logits = self.sequences.extend(feeds, scored=[feed.slot for feed in drawing])
+        sampled = iter(() if logits is None else choose_tokens(self.ops, logits, [feed.draws for feed in drawing]))
         return [next(sampled) if feed.draws else [] for feed in feeds]
 
     def copy(self, source: int, target: int) -> None:
-        self.sequences[target] = self.sequences[source].copy()
+        self.sequences.copy(source, target)
 
     def release(self, slot: int) -> None:
-        self.sequences.pop(slot, None)
+        self.sequences.release(slot)
+
+
+class TorchGeneration:
+    """One slot, whose logits can be read."""
+
+    def __init__(self, sequences: Sequences, device: torch.device) -> None:
+        self.sequences = sequences
+        self.ops = sampling_ops(device)
+
+    def extend(self, tokens: list[int], image_refs: Sequence[ImageRef] = ()) -> Array:
+        return to_numpy(self._next_logits(tokens, image_refs))
+
+    def sample(self, tokens: list[int], draw: Draw, image_refs: Sequence[ImageRef] = ()) -> int:
+        return int(choose_token(self.ops, self._next_logits(tokens, image_refs), draw))
+
+    def _next_logits(self, tokens: list[int], image_refs: Sequence[ImageRef]) -> Tensor:
+        logits = self.sequences.extend([Feed(0, tokens, image_refs=image_refs)], scored=[0])
+        assert logits is not None
+        return logits[0]

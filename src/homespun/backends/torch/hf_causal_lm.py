@@ -1,9 +1,7 @@
 """A language model whose architecture transformers defines. The tensors, the loss and the optimizer are still ours."""
 
-import inspect
 import sys
-from collections.abc import Iterable, Sequence
-from copy import deepcopy
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -17,7 +15,7 @@ from homespun.backends.torch.checkpointing import backward
 from homespun.backends.torch.hf_inspect import find_layers
 from homespun.backends.torch.hf_model import HfModel
 from homespun.backends.torch.linear import lora_inputs
-from homespun.backends.torch.loss import Head, full_logits
+from homespun.backends.torch.loss import Head
 from homespun.backends.torch.model import LayerCallback, ModelOutput
 from homespun.data.batching import Batch, ImageRef
 from homespun.errors import InputError
@@ -25,7 +23,6 @@ from homespun.model.hf_info import PROBES, logit_rule
 from homespun.model.spec import ModelSpec
 from homespun.storage.safetensors_io import Array
 
-CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # its name differs by version and architecture
 SAME_START = np.array([[5, 6, 7, 8], [5, 9, 10, 11]])  # a causal model computes the same for both first tokens
 
 
@@ -53,6 +50,8 @@ class HfCausalLM:
             self.hf.module.config.max_inference_chunksize = sys.maxsize
         self.kept_hidden: Tensor | None = None
         self.scale_and_cap: tuple[float, float | None] | None = None
+        self.rounding = 1e-3 if dtype == torch.float32 else 0.05  # by which equal hidden states may differ
+        self.decodes_in_batches: bool | None = None  # hf_sequences.py finds that out
         self._try_out()
 
     def forward(
@@ -74,9 +73,6 @@ class HfCausalLM:
         if module.bias is None:
             return head
         return head._replace(bias=module.bias.detach().to(self.dtype), bias_grad=module.bias.grad)
-
-    def open_sequence(self, execution: ExecutionConfig) -> "HfSequence":
-        return HfSequence(self)
 
     def prefetch_images(self, image_refs: Iterable[ImageRef]) -> None:
         """These models read only text."""
@@ -107,8 +103,7 @@ class HfCausalLM:
         if hidden.shape[:-1] != SAME_START.shape:
             raise InputError(f"This {model_type} model does not give its head one vector for each token.")
         first, second = hidden[:, 0].float()
-        rounding = 1e-3 if self.dtype == torch.float32 else 0.05
-        if (first - second).norm() > rounding * first.norm():
+        if (first - second).norm() > self.rounding * first.norm():
             raise InputError(
                 f"In this {model_type} model a token sees those after it, and Homespun trains causal models only."
             )
@@ -116,40 +111,6 @@ class HfCausalLM:
     def _keep_hidden(self, hidden: Tensor) -> Tensor:
         self.kept_hidden = hidden
         return to_device(PROBES.copy(), self.device)[None, None]
-
-
-class HfSequence:
-    """The OpenSequence protocol. A model that returns no cache reads the whole sequence again each time."""
-
-    def __init__(self, model: HfCausalLM) -> None:
-        self.model = model
-        arguments = inspect.signature(model.hf.module.forward).parameters
-        self.cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), None)
-        self.takes_positions = "position_ids" in arguments
-        self.is_recurrent = any(isinstance(module, torch.nn.Conv1d) for module in model.layers.modules())
-        self.cache: Any = None
-        self.tokens: list[int] = []
-
-    @torch.no_grad()
-    def next_logits(self, tokens: list[int], image_refs: Sequence[ImageRef]) -> Tensor:
-        if self.is_recurrent and len(tokens) > 1:  # some Mamba layers would forget their state, and not say so
-            self.cache = None
-        start = len(self.tokens)
-        self.tokens += tokens
-        unread = self.tokens
-        options: dict[str, Any] = {"use_cache": True}
-        if self.cache_argument and self.cache is not None:
-            unread = tokens
-            options[self.cache_argument] = self.cache
-            if self.takes_positions:  # not every model works them out from its cache
-                options["position_ids"] = torch.arange(start, len(self.tokens), device=self.model.device)[None]
-        hidden, output = self.model.run(np.array([unread]), **options)
-        if self.cache_argument:
-            self.cache = getattr(output, self.cache_argument, None)
-        return full_logits(hidden[0, -1:], self.model.head())[0]
-
-    def copy(self) -> "HfSequence":
-        return deepcopy(self, {id(self.model): self.model})
 
 
 def _backward_if_trained(hidden: Tensor, grad: Tensor) -> None:

@@ -1,44 +1,101 @@
-"""The keys and values that one attention layer keeps while a sequence is generated."""
+"""What one layer remembers of the sequences that are being generated. Its tensors have a row for each slot."""
 
+from collections.abc import Callable, Sequence
+
+import torch
 from torch import Tensor
 
-MIN_CACHE_TOKENS = 256
+from homespun.backends.torch.packed_feeds import PackedFeeds, Span
 
 
 class KVCache:
-    """Its capacity doubles when it is full, so that a new token seldom copies the earlier ones.
+    """An attention layer's keys and values, each (slots, kv_heads, tokens, head_dim).
 
-    With a `window`, it drops the keys that no later query can see, and so stays within twice that size.
+    With a `window` a row is a ring, in which each token takes the place of the one that has just left the window.
     """
 
-    def __init__(self, window: int | None) -> None:
+    def __init__(self, kv_heads: int, head_dim: int, window: int | None, like: Tensor) -> None:
         self.window = window
-        self.kv: Tensor | None = None  # (2, capacity, kv_heads, head_dim)
-        self.length = 0
+        self.keys = like.new_zeros(0, kv_heads, 0, head_dim)
+        self.values = torch.zeros_like(self.keys)
 
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Appends these, and returns the keys and values so far: at least all that the new tokens can see."""
-        if self.kv is None or self.kv.shape[1] < self.length + len(k):
-            self._move(k, incoming=len(k))
-        assert self.kv is not None
-        start = self.length
-        self.length += len(k)
-        self.kv[0, start : self.length] = k
-        self.kv[1, start : self.length] = v
-        keys, values = self.kv[:, : self.length]
-        if self.window and self.kv.shape[1] > self._capacity_for(self.window):  # as after a long prompt
-            self._move(k, incoming=0)
-        return keys, values
+    def reserve(self, slots: int, tokens: int) -> None:
+        _, kv_heads, _, head_dim = self.keys.shape
+        shape = (slots, kv_heads, self.held(tokens), head_dim)
+        self.keys = _grown(self.keys, shape)
+        self.values = _grown(self.values, shape)
 
-    def _move(self, like: Tensor, incoming: int) -> None:
-        """Copies what is still needed to the start of a new buffer, which has room for `incoming` more tokens."""
-        kept = min(self.length, self.window - 1) if self.window else self.length
-        buffer = like.new_empty((2, self._capacity_for(kept + incoming), *like.shape[1:]))
-        if self.kv is not None:
-            buffer[:, :kept] = self.kv[:, self.length - kept : self.length]
-        self.kv = buffer
-        self.length = kept
+    def held(self, tokens: int) -> int:
+        """How many of a sequence's tokens are in its row."""
+        return min(tokens, self.window or tokens)
 
-    def _capacity_for(self, tokens: int) -> int:
-        spare = min(tokens, self.window or tokens)
-        return max(MIN_CACHE_TOKENS, tokens + spare)
+    def contents(self, slot: int, tokens: int) -> list[Tensor]:
+        """Views of all that is stored for a sequence of this length."""
+        return [x[slot, :, : self.held(tokens)] for x in (self.keys, self.values)]
+
+    def extend(self, packed: PackedFeeds, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores these, (tokens, kv_heads, head_dim), and returns what the chunks of prompts attend to.
+
+        That is, for each chunk in turn, what its row held and then its own. Decoding reads the cache itself.
+        """
+        for_chunks = self._with_earlier(packed, self.keys, k), self._with_earlier(packed, self.values, v)
+        tokens, slots, places = packed.cache_writes(self.window)
+        self.keys[slots, :, places] = k if tokens is None else k[tokens]
+        self.values[slots, :, places] = v if tokens is None else v[tokens]
+        return for_chunks
+
+    def _with_earlier(self, packed: PackedFeeds, cached: Tensor, new: Tensor) -> Tensor:
+        if not packed.continuing:
+            return new[: packed.opening_tokens]
+        pieces = [new[: packed.opening_tokens]]
+        for span in packed.continuing:
+            pieces += [*self._oldest_first(cached, span), new[span.tokens]]
+        return torch.cat(pieces)
+
+    def _oldest_first(self, cached: Tensor, span: Span) -> tuple[Tensor, Tensor]:
+        row = cached[span.slot, :, : self.held(span.start)].transpose(0, 1)
+        oldest = span.start % len(row)
+        return row[oldest:], row[:oldest]
+
+
+# From some inputs by token and a state, to the output by token followed by the next state.
+Recurrence = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+
+
+class RecurrentState:
+    """The state of a gated delta layer or a short convolution. An empty sequence's is zeros."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], like: Tensor) -> None:
+        self.tensors = [like.new_zeros(0, *shape) for shape in shapes]
+
+    def reserve(self, slots: int, tokens: int) -> None:
+        self.tensors = [_grown(x, (slots, *x.shape[1:])) for x in self.tensors]
+
+    def contents(self, slot: int, tokens: int) -> list[Tensor]:
+        return [x[slot] for x in self.tensors]
+
+    def advance(self, packed: PackedFeeds, inputs: Sequence[Tensor], scan: Recurrence, step: Recurrence) -> Tensor:
+        """`scan` takes one sequence through many tokens, and `step` takes many sequences through one token each."""
+        parts: list[tuple[Recurrence, slice, int | slice | Tensor]]
+        parts = [(scan, span.tokens, span.slot) for span in packed.chunks]
+        if packed.decoding:
+            parts.append((step, slice(packed.chunk_tokens, None), packed.decoding_slots))
+        outputs = []
+        for recurrence, tokens, slots in parts:
+            output, *state = recurrence([x[tokens] for x in inputs], [x[slots] for x in self.tensors])
+            for stored, new in zip(self.tensors, state, strict=True):
+                stored[slots] = new
+            outputs.append(output)
+        return joined(outputs)
+
+
+def joined(pieces: list[Tensor]) -> Tensor:
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def _grown(old: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if old.shape == shape:
+        return old
+    new = old.new_zeros(shape)
+    new[tuple(map(slice, old.shape))] = old
+    return new

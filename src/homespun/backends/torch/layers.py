@@ -15,7 +15,6 @@ from torch import Tensor
 
 from homespun.backends.torch import experts, kernels, recurrent
 from homespun.backends.torch.compiling import compiled, mark_length_dynamic
-from homespun.backends.torch.kv_cache import KVCache
 from homespun.backends.torch.linear import LoraInputs, Module, can_join, joined_linear, linear, linears
 from homespun.backends.torch.rotary import Rotation, rotate
 from homespun.backends.torch.tiles import by_tiles
@@ -48,8 +47,9 @@ class Mixing(NamedTuple):
 
     lengths: tuple[int, ...]  # of the sequences that lie end to end
     attention: Attention | None = None
-    cache: KVCache | None = None  # in generation, as is `state`
-    state: recurrent.RecurrentState | None = None
+    # In generation, `KVCache.extend` or `RecurrentState.advance` for this forward pass.
+    extend_cache: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    advance: recurrent.Advance | None = None
 
 
 def block(
@@ -74,8 +74,8 @@ def block(
 
     if inputs.config.attention:
         q, kv, gate = run(before_attention, x)
-        if kv and mixing.cache:
-            kv = mixing.cache.extend(*kv)
+        if kv and mixing.extend_cache:
+            kv = mixing.extend_cache(*kv)
         mixed = _attend(q, *(kv or borrowed_kv), layer=layer, attention=mixing.attention)
         if lends_kv:
             lent_kv = kv
@@ -246,9 +246,9 @@ def _recur(normed: Tensor, layer: Layer, inputs: LayerInputs, mixing: Mixing, co
     mixer = inputs.config.mixer
     if isinstance(mixer, GatedDeltaConfig):
         eps = inputs.config.norm_eps
-        return recurrent.gated_delta(normed, layer, mixer, eps, inputs.lora, mixing.lengths, mixing.state, compile)
+        return recurrent.gated_delta(normed, layer, mixer, eps, inputs.lora, mixing.lengths, mixing.advance, compile)
     assert isinstance(mixer, ShortConvConfig)
-    return recurrent.short_conv(normed, layer, mixer, inputs.lora, mixing.lengths, mixing.state, compile)
+    return recurrent.short_conv(normed, layer, mixer, inputs.lora, mixing.lengths, mixing.advance, compile)
 
 
 def _add_mixer(x: Tensor, mixed: Tensor, gate: Tensor | None, layer: Layer, inputs: LayerInputs) -> Tensor:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from homespun.backends import fast_paths
+from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import to_device
 from homespun.backends.torch.fused_linear import LinearMaps, NarrowedAdapters, fused_linear, matrix_product
+from homespun.backends.torch.kernels import cpu_decode
 from homespun.data.batching import Batch
 from homespun.model.lora import LoraConfig, dropout_mask
 
@@ -56,6 +58,9 @@ def linear(x: Tensor, module: Module, lora: LoraInputs) -> Tensor:
             return _one_product(x, [module], frozen, lora)
         without_adapter = {part: tensor for part, tensor in module.items() if not part.startswith("lora_")}
         y = _one_product(x, [without_adapter], frozen, lora)
+    elif adapter := _adapter_for_cpu_kernel(x, module, lora):
+        y = cpu_decode.linear(x, _matrix_parts(module), adapter)
+        return y + module["bias"].to(x.dtype) if "bias" in module else y
     else:
         y = matrix_product(x, _matrix_parts(module))
         if "bias" in module:
@@ -97,6 +102,14 @@ def add_adapter(y: Tensor, x: Tensor, module: Module, lora: LoraInputs) -> Tenso
         scale = scale / (1 - lora.dropout)
     low_rank = x @ module["lora_A"].to(x.dtype).T
     return torch.addmm(y, low_rank, module["lora_B"].to(x.dtype).T, alpha=scale)
+
+
+def _adapter_for_cpu_kernel(x: Tensor, module: Module, lora: LoraInputs) -> cpu_decode.Adapter | None:
+    """The module's adapter, if generation can add it within the matrix's product."""
+    if "lora_A" not in module or not kernels.decodes_on_cpu(x, _matrix_parts(module)):
+        return None
+    adapter = cpu_decode.Adapter(module["lora_A"], module["lora_B"], lora.scale)
+    return adapter if cpu_decode.adapts(adapter) else None
 
 
 def _one_product(x: Tensor, modules: list[Module], frozen: list[Tensor], lora: LoraInputs) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from homespun.backends.batch_generation import Feed
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.torch.loss import Head
 from homespun.data.batching import Batch, ImageRef
@@ -18,13 +19,18 @@ class ModelOutput(NamedTuple):
     backward: Callable[[Tensor], None]  # given the gradient by `hidden`, accumulates those of the trained weights
 
 
-class OpenSequence(Protocol):
-    """A sequence that is being generated, with its KV cache."""
+class Sequences(Protocol):
+    """The slots of a BatchGeneration, up to their logits. decoder_sequences.py and hf_sequences.py each provide it."""
 
-    def next_logits(self, tokens: list[int], image_refs: Sequence[ImageRef]) -> Tensor:
-        """Append these tokens, and return the float32 logits of the next one: (vocab_size,)."""
+    def extend(self, feeds: Sequence[Feed], scored: Sequence[int]) -> Tensor | None:
+        """Append the feeds. Returns the next token's float32 logits in each of the `scored` slots, or None for none."""
 
-    def copy(self) -> "OpenSequence": ...
+    def copy(self, source: int, target: int) -> None: ...
+
+    def release(self, slot: int) -> None: ...
+
+    def weights_changed(self) -> None:
+        """Forget any copy of the weights."""
 
 
 class Model(Protocol):
@@ -40,7 +46,5 @@ class Model(Protocol):
 
     def head(self) -> Head:
         """Call it after `forward`, and drop the result soon: it may hold a copy of the matrix in another type."""
-
-    def open_sequence(self, execution: ExecutionConfig) -> OpenSequence: ...
 
     def prefetch_images(self, image_refs: Iterable[ImageRef]) -> None: ...

@@ -3,7 +3,7 @@
 On every path, the backward pass keeps only the outputs of a mixer's input projections, and recomputes the rest.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch.nn.functional as F
@@ -15,18 +15,13 @@ from homespun.backends.torch.compiling import compiled_if, mark_length_dynamic
 from homespun.backends.torch.kernels import plain_delta
 from homespun.backends.torch.kernels.causal_conv import causal_conv, positions_within
 from homespun.backends.torch.kernels.plain_delta import DeltaInputs
+from homespun.backends.torch.kv_cache import Recurrence
 from homespun.backends.torch.linear import LoraInputs, Module, linear, linears
 from homespun.model.layers import GatedDeltaConfig, ShortConvConfig
 
 DELTA_INPUTS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 
-
-@dataclass
-class RecurrentState:
-    """One layer's state during generation. It starts empty, and is updated in place."""
-
-    conv_inputs: Tensor | None = None  # (taps - 1, channels), the convolution's latest inputs
-    matrix: Tensor | None = None  # (value_heads, key_dim, value_dim) in float32, for the gated delta rule
+Advance = Callable[[Sequence[Tensor], Recurrence, Recurrence], Tensor]  # `RecurrentState.advance`, in generation
 
 
 def gated_delta(
@@ -36,10 +31,10 @@ def gated_delta(
     norm_eps: float,
     lora: LoraInputs,
     lengths: tuple[int, ...],
-    state: RecurrentState | None,
+    advance: Advance | None,
     compile: bool,
 ) -> Tensor:
-    """`x` holds sequences of these `lengths` end to end, or else continues the one sequence whose `state` is given."""
+    """`x` holds sequences of these `lengths` end to end. With `advance`, they go on from their states."""
     qkv, gate, beta_logits, decay_logits = linears(x, layer, DELTA_INPUTS, lora)
     decay = layer["delta_decay"]
     inputs = DeltaInputs(
@@ -50,10 +45,17 @@ def gated_delta(
         conv_weight=layer["delta_conv"]["weight"].squeeze(1),
         norm_weight=layer["delta_norm"]["weight"],
     )
-    if state is not None:
-        mixed, state.conv_inputs, state.matrix = plain_delta.extend(
-            inputs, config, norm_eps, state.conv_inputs, state.matrix
-        )
+    if advance:
+
+        def run(
+            rule: Callable[..., Sequence[Tensor]], by_token: Sequence[Tensor], state: Sequence[Tensor]
+        ) -> Sequence[Tensor]:
+            return rule(
+                DeltaInputs._make([*by_token, inputs.conv_weight, inputs.norm_weight]), config, norm_eps, *state
+            )
+
+        by_token = (inputs.qkv, inputs.gate, inputs.log_decay, inputs.beta)
+        mixed = advance(by_token, partial(run, plain_delta.extend), partial(run, plain_delta.step))
     else:
         mixed = kernels.gated_delta(inputs, config, norm_eps, lengths, compile)
     return linear(mixed, layer["delta_out_proj"], lora)
@@ -65,15 +67,23 @@ def short_conv(
     config: ShortConvConfig,
     lora: LoraInputs,
     lengths: tuple[int, ...],
-    state: RecurrentState | None,
+    advance: Advance | None,
     compile: bool,
 ) -> Tensor:
-    """`x` holds sequences of these `lengths` end to end, or else continues the one sequence whose `state` is given."""
+    """`x` holds sequences of these `lengths` end to end. With `advance`, they go on from their states."""
     projected = linear(x, layer["conv_in_proj"], lora)
     weight = layer["conv"]["weight"].squeeze(1)
     bias = layer["conv"]["bias"] if config.bias else None
-    if state is not None:
-        mixed, state.conv_inputs = _gated_conv(projected, weight, bias, earlier=state.conv_inputs)
+    if advance:
+
+        def scan(inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Sequence[Tensor]:
+            return _gated_conv(inputs[0], weight, bias, earlier=state[0])
+
+        def step(inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Sequence[Tensor]:
+            output, latest = _gated_conv(inputs[0][None], weight, bias, earlier=state[0].transpose(0, 1))
+            return output[0], latest.transpose(0, 1)
+
+        mixed = advance([projected], scan, step)
     else:
         packed = partial(_packed_gated_conv, positions=positions_within(lengths, x.device), compile=compile)
         [mixed] = checkpoint_if_trained(packed, projected, weight, bias)
@@ -97,7 +107,7 @@ def _gated_conv(
     positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the convolution's latest inputs too."""
-    input_gate, output_gate, x = projected.chunk(3, 1)
+    input_gate, output_gate, x = projected.chunk(3, -1)
     y, latest = causal_conv(input_gate * x, weight, earlier, positions)
     if bias is not None:
         y = y + bias.to(y.dtype)

@@ -1,6 +1,7 @@
 """The operations that the decoder and the loss are made of. This file alone decides which kernel computes each.
 
     cpu.py, cpu.cpp   Our own kernels for CPUs, compiled on first use.
+    cpu_decode.py     Those for generating, with cpu_decode.cpp.
     gpu.py            Our own kernels for GPUs, which are written in triton_kernels.py and run by triton_launch.py.
     allocator.py      The memory of a CPU's tensors while it offloads, with allocator.cpp.
     onednn.py         PyTorch's other CPU library for matrix products.
@@ -13,6 +14,7 @@ To add a kernel, write it in cpu.cpp or triton_kernels.py, wrap it in cpu.py or 
 On the meta device the choices are those of an NVIDIA GPU, so that its work can be counted without one.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from torch import Tensor
 
 from homespun.backends import fast_paths
 from homespun.backends.torch.compiling import compiled, mark_length_dynamic
-from homespun.backends.torch.kernels import cpu, cpu_delta, fla_delta, gpu, onednn, plain, plain_delta, sdpa
+from homespun.backends.torch.kernels import cpu, cpu_decode, cpu_delta, fla_delta, gpu, onednn, plain, plain_delta, sdpa
 from homespun.backends.torch.kernels.cpu import library
 from homespun.backends.torch.kernels.triton_launch import has_triton
 from homespun.model.layers import Activation, GatedDeltaConfig
@@ -60,6 +62,26 @@ def attention(
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
     """Attention of one sequence's newest tokens over its KV cache. The queries are those of the last keys."""
     return sdpa.cached_attention(q, k, v, window)
+
+
+def decode_attention(q: Tensor, keys: Tensor, values: Tensor, rows: sdpa.CachedRows, soft_cap: float | None) -> Tensor:
+    """Attention of one token of each of several sequences, (sequences, heads, head_dim), over their rows of a cache."""
+    # For one sequence PyTorch's kernels need no mask, and flash attention divides a long cache among the whole GPU.
+    if (len(q) > 1 or soft_cap) and uses_triton("triton_decode_attention", q):
+        return gpu.decode_attention(q, keys, values, rows.slots, rows.counts, soft_cap)
+    if q.shape[-1] % cpu_decode.HEAD_DIM_MULTIPLE == 0 and _has_cpu_decoding(q):
+        return cpu_decode.decode_attention(q, keys, values, rows, soft_cap)
+    return sdpa.decode_attention(q, keys, values, rows, soft_cap)
+
+
+def decodes_on_cpu(x: Tensor, matrix: Sequence[Tensor]) -> bool:
+    """Whether `cpu_decode.linear` computes `x @ matrix.T`. Only generation runs in inference mode."""
+    is_generating = x.is_cpu and not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return is_generating and cpu_decode.multiplies(x, matrix) and _has_cpu_decoding(x)
+
+
+def _has_cpu_decoding(x: Tensor) -> bool:
+    return has_cpu_kernels(x.device, x.dtype) and library(cpu_decode.SOURCE) is not None
 
 
 def gated_delta(
@@ -124,9 +146,8 @@ def fused_glu(gate_up: Tensor, activation: Activation) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` in the type of `x`, with gradients."""
-    widens = x.dtype == torch.float32 and weight.dtype == torch.bfloat16
-    if widens and not torch.is_grad_enabled() and len(x) == 1 and has_cpu_kernels(x.device, x.dtype):
-        return cpu.matvec(x, weight)
+    if decodes_on_cpu(x, [weight]):
+        return cpu_decode.linear(x, [weight])
     weight = weight.to(x.dtype)
     if onednn.is_faster(x, weight.T):
         return onednn.Linear.apply(x, weight)
@@ -201,6 +222,8 @@ def decodes_quantized(x: Tensor, codes: Tensor, scales: Tensor, biases: Tensor) 
 def _quantized_forward(x: Tensor, codes: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
     if decodes_quantized(x, codes, scales, biases):
         return gpu.quantized_matmul(x, codes, scales, biases)
+    if decodes_on_cpu(x, [codes, scales, biases]):
+        return cpu_decode.linear(x, [codes, scales, biases])
     return matmul(x, dequantize(codes, scales, biases, x.shape[1], x.dtype).T).contiguous()
 
 

@@ -25,6 +25,7 @@ def causal_conv(x: Tensor, weight: Tensor, earlier: Tensor | None, positions: Te
     """The convolution of (tokens, channels) with (channels, taps), and the next call's `earlier`.
 
     `earlier` holds the `taps - 1` rows before `x`. With `positions`, no token reads from before its sequence's start.
+    With `earlier`, both it and `x` may have an axis of sequences before the channels.
     """
     channels, taps = weight.shape
     if earlier is None:

@@ -376,26 +376,14 @@ extern "C" void narrow_head(const float* hidden, const float* head, const int64_
     }
 }
 
-// ---- Quantized and bfloat16 matrices
+// ---- Quantized matrices
 
 template <typename T>
 static void dequantize_groups(const uint8_t* __restrict codes, const float* scales, const float* biases,
                               T* __restrict out, int64_t groups, int group_size, int bits, int threads) {
 #pragma omp parallel for num_threads(threads)
-    for (int64_t g = 0; g < groups; g++) {
-        const uint8_t* from = codes + g * group_size * bits / 8;
-        T* to = out + g * group_size;
-        float scale = scales[g];
-        float bias = biases[g];
-        if (bits == 8) {
-            for (int i = 0; i < group_size; i++) store(to[i], from[i] * scale + bias);
-        } else {
-            for (int i = 0; i < group_size / 2; i++) {
-                store(to[2 * i], (from[i] & 15) * scale + bias);
-                store(to[2 * i + 1], (from[i] >> 4) * scale + bias);
-            }
-        }
-    }
+    for (int64_t g = 0; g < groups; g++)
+        dequantize_group(codes + g * group_size * bits / 8, scales[g], biases[g], out + g * group_size, group_size, bits);
 }
 
 // A matrix from its 4-bit or 8-bit codes.
@@ -405,32 +393,4 @@ extern "C" void dequantize(const uint8_t* codes, const float* scales, const floa
         dequantize_groups(codes, scales, biases, static_cast<BFloat*>(out), groups, group_size, bits, threads);
     else
         dequantize_groups(codes, scales, biases, static_cast<float*>(out), groups, group_size, bits, threads);
-}
-
-// out = weights @ x. Generating a token reads every weight once, so their 16 bits are widened only in registers.
-// Each 32-bit lane holds two weights: a shift widens the even one, and a mask the odd one.
-extern "C" void matvec(const BFloat* weights, const float* x, float* out, int rows, int columns, int threads) {
-    typedef uint32_t Pairs __attribute__((vector_size(LANES * 4), aligned(2), may_alias));
-    constexpr int PREFETCH_AHEAD = 1024;                // weights (tuned)
-    int vector_pairs = columns / (2 * LANES) * LANES;  // the pairs that fill whole vectors
-    Buffer evens(vector_pairs), odds(vector_pairs);
-    for (int i = 0; i < vector_pairs; i++) {
-        evens[i] = x[2 * i];
-        odds[i] = x[2 * i + 1];
-    }
-#pragma omp parallel for num_threads(threads)
-    for (int r = 0; r < rows; r++) {
-        const BFloat* row = weights + int64_t(r) * columns;
-        Floats even_sums = {}, odd_sums = {};
-        for (int i = 0; i < vector_pairs; i += LANES) {
-            __builtin_prefetch(row + 2 * i + PREFETCH_AHEAD);
-            Pairs pairs = *reinterpret_cast<const Pairs*>(row + 2 * i);
-            even_sums += (Floats)(pairs << 16) * vector_at(&evens[i]);
-            odd_sums += (Floats)(pairs & 0xffff0000) * vector_at(&odds[i]);
-        }
-        float sum = 0;
-        for (int i = 0; i < LANES; i++) sum += even_sums[i] + odd_sums[i];
-        for (int i = 2 * vector_pairs; i < columns; i++) sum += to_float(row[i]) * x[i];
-        out[r] = sum;
-    }
 }

@@ -89,14 +89,6 @@ def dequantize(codes: Tensor, scales: Tensor, biases: Tensor, out: Tensor) -> No
     _call("dequantize", codes, scales, biases, out, scales.numel(), group_size, bits, out.dtype == torch.bfloat16)
 
 
-def matvec(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, for one float32 row and a bfloat16 matrix."""
-    rows, columns = weight.shape
-    out = torch.empty(1, rows)
-    _call("matvec", weight, x.contiguous(), out, rows, columns)
-    return out
-
-
 def _call(kernel: str, *arguments: Tensor | int | ctypes.c_float | None) -> None:
     """Tensors are passed as pointers. Every kernel takes the number of threads last."""
     c_arguments = [ctypes.c_void_p(x.data_ptr()) if isinstance(x, Tensor) else x for x in arguments]

@@ -68,6 +68,20 @@ static inline void store(BFloat& to, float x) {
     to = x != x ? QUIET_NAN : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
 
+// The weights that share one scale, from their 4-bit or 8-bit codes.
+template <typename T>
+static inline void dequantize_group(const uint8_t* __restrict from, float scale, float bias, T* __restrict to, int size,
+                                    int bits) {
+    if (bits == 8) {
+        for (int i = 0; i < size; i++) store(to[i], from[i] * scale + bias);
+    } else {
+        for (int i = 0; i < size / 2; i++) {
+            store(to[2 * i], (from[i] & 15) * scale + bias);
+            store(to[2 * i + 1], (from[i] >> 4) * scale + bias);
+        }
+    }
+}
+
 // 2^x for x up to about 0, as 2^(the nearest integer) times a polynomial in the remainder.
 // Tiny results become 0, as subnormal numbers would slow every later product.
 static inline Floats power_of_two(Floats x) {

@@ -57,6 +57,22 @@ def quantized_matmul(x: Tensor, codes: Tensor, scales: Tensor, biases: Tensor) -
     return out
 
 
+def decode_attention(
+    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, counts: Tensor, soft_cap: float | None
+) -> Tensor:
+    """`q` is (sequences, heads, head_dim). Each sequence sees the first `counts` tokens of its row of the cache."""
+    assert keys.is_contiguous() and values.is_contiguous()
+    sequences, heads, head_dim = q.shape
+    _, kv_heads, capacity, _ = keys.shape
+    out = q.new_empty(q.shape)
+    block = _power_of_two(head_dim)
+    fixed = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": head_dim, "CAP": soft_cap or 0.0}
+    fixed |= {"BLOCK": block, "KEYS": max(2 * TILE // block, 1)}
+    inputs = (q.contiguous(), keys, values, slots, counts)
+    launch("decode_attention", (sequences * heads,), inputs, (out,), capacity, **fixed)
+    return out
+
+
 def expert_matmul(x: Tensor, stack: Sequence[Tensor], ends: Tensor, width: int, transpose: bool) -> Tensor:
     """Each row of `x` times its expert's matrix or the transpose of that, which gives (rows, width).
 

@@ -73,6 +73,20 @@ def extend(
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0], conv_inputs, state
 
 
+def step(
+    inputs: DeltaInputs, config: GatedDeltaConfig, norm_eps: float, conv_inputs: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`extend` by one token of each of several sequences, whose axis comes first. It updates `state` in place."""
+    q, k, v, conv_inputs = _convolved_heads(
+        inputs.qkv[None], inputs.conv_weight, conv_inputs.transpose(0, 1), None, config
+    )
+    q, k, v = (x[0, :, :, None] for x in (q, k, v))  # (sequences, heads, 1, dim)
+    state *= inputs.log_decay.exp()[..., None, None]
+    state.addcmul_(k.mT, inputs.beta[..., None, None] * (v - k @ state))
+    output = _gated_norm((q @ state)[:, :, 0], inputs.gate, inputs.norm_weight, norm_eps)
+    return output, conv_inputs.transpose(0, 1), state
+
+
 def slab_tokens(config: GatedDeltaConfig, device: torch.device) -> int:
     slab = DELTA_SLABS["cpu" if device.type == "cpu" else "gpu"]
     return max(slab // config.value_heads // CHUNK, 1) * CHUNK
@@ -95,8 +109,7 @@ def _slab(
     if compile:
         mark_length_dynamic(qkv, gate, positions)
     q, k, v, conv_inputs = compiled_if(compile, _convolved_heads)(qkv, conv_weight, conv_inputs, positions, config)
-    rule = _one_token if len(q) == 1 else _by_chunks
-    output, state = rule(q, k, v, log_decay, beta, state)
+    output, state = _by_chunks(q, k, v, log_decay, beta, state)
     if compile:
         mark_length_dynamic(output)
     return compiled_if(compile, _gated_norm)(output, gate, norm_weight, norm_eps), conv_inputs, state
@@ -108,28 +121,18 @@ def _convolved_heads(
     """Queries, keys and values as (tokens, value_heads, dim), and the convolution's latest inputs."""
     convolved, conv_inputs = causal_conv(qkv.float(), conv_weight, conv_inputs, positions)
     qk_width = 2 * config.key_heads * config.key_dim
-    qk, v = F.silu(convolved).split([qk_width, config.qkv_width - qk_width], 1)
-    qk = qk.unflatten(1, (-1, config.key_dim))
+    qk, v = F.silu(convolved).split([qk_width, config.qkv_width - qk_width], -1)
+    qk = qk.unflatten(-1, (-1, config.key_dim))
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + L2_EPS)
     if config.value_heads > config.key_heads:
-        qk = qk[:, :, None].expand(-1, -1, config.value_heads // config.key_heads, -1).flatten(1, 2)
-    q, k = qk.chunk(2, 1)
-    return q * config.key_dim**-0.5, k, v.unflatten(1, (-1, config.value_dim)), conv_inputs
+        qk = qk[..., None, :].expand(*qk.shape[:-1], config.value_heads // config.key_heads, -1).flatten(-3, -2)
+    q, k = qk.chunk(2, -2)
+    return q * config.key_dim**-0.5, k, v.unflatten(-1, (-1, config.value_dim)), conv_inputs
 
 
 def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     normed = F.rms_norm(x, x.shape[-1:], weight.float(), eps)
     return (normed.flatten(1) * F.silu(gate.float())).to(gate.dtype)
-
-
-def _one_token(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    q, k, v, log_decay, beta = (x.transpose(0, 1) for x in (q, k, v, log_decay[..., None], beta[..., None]))
-    state = state * log_decay.exp()
-    written = beta * (v - k @ state)
-    state = torch.addcmul(state, k.mT, written)
-    return (q @ state).transpose(0, 1), state
 
 
 def _by_chunks(

@@ -7,9 +7,9 @@ float32. cuDNN's is the fastest on Hopper, but builds a plan for each new shape.
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from homespun.backends import fast_paths
+from homespun.backends.torch.kernels.plain import soft_cap_
 
 FLASH_HEAD_DIMS = range(8, 257, 8)
 HEAD_DIM_MULTIPLE = 8  # the kernels read 16 bytes at a time
@@ -223,3 +224,33 @@ def _explicit_mask(num_queries: int, num_keys: int, window: int | None, device: 
     query_positions = torch.arange(num_keys - num_queries, num_keys, device=device)
     distance = query_positions[:, None] - torch.arange(num_keys, device=device)
     return (distance >= 0) & (distance < (window or num_keys))
+
+
+# One token of each of several sequences
+
+
+class CachedRows(NamedTuple):
+    """What some sequences see of a cache, (slots, kv_heads, tokens, head_dim): the first `counts` of their rows."""
+
+    selection: slice | Tensor  # the slots, as a slice if they are consecutive
+    slots: Tensor  # (sequences,) int64, as is `counts`
+    counts: Tensor
+    longest: int
+
+    def select(self, cached: Tensor) -> Tensor:
+        return cached[:, :, : self.longest][self.selection]
+
+
+def decode_attention(q: Tensor, keys: Tensor, values: Tensor, rows: CachedRows, soft_cap: float | None) -> Tensor:
+    k, v = rows.select(keys), rows.select(values)
+    if len(q) == 1 and not soft_cap:  # which needs no mask
+        return batched_attention(q[:, None], k.transpose(1, 2), v.transpose(1, 2), window=None)[:, 0]
+    visible = torch.arange(rows.longest, device=q.device) < rows.counts[:, None, None, None]
+    grouped = q.unflatten(1, (k.shape[1], -1))  # the heads of a group stand as the queries of one head
+    if soft_cap:
+        scores = soft_cap_((grouped @ k.mT).float() * q.shape[-1] ** -0.5, soft_cap)
+        out = torch.where(visible, scores, -torch.inf).softmax(-1).to(v.dtype) @ v
+    else:
+        with allowed_kernels(False, 1, rows.longest) if on_gpu(q) else nullcontext():
+            out = F.scaled_dot_product_attention(grouped, k, v, visible)
+    return out.flatten(1, 2)

@@ -341,3 +341,50 @@ def expert_weight_grad(
     block = total + (expert.to(tl.int64) * OUTPUTS + output) * INPUTS + column
     mask = (output < OUTPUTS) & (column < INPUTS)
     tl.store(block, tl.load(block, mask).to(tl.float32) + sums, mask)
+
+
+# Attention over a KV cache.
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def decode_attention(
+    q, keys, values, slots, counts, out, capacity,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAP: tl.constexpr,
+    BLOCK: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One head of one sequence's token. The heads that share keys are neighbours, and find them in the L2 cache.
+
+    Each of the tile's KEYS rows has an online softmax of its own, so the warps need not meet until the end.
+    """
+    head = tl.program_id(0)
+    sequence = head // HEADS
+    count = tl.load(counts + sequence)
+    row = (tl.load(slots + sequence) * KV_HEADS + head % HEADS // (HEADS // KV_HEADS)) * capacity
+    feature = tl.arange(0, BLOCK)[None, :]
+    query = tl.load(q + head * DIM + feature, feature < DIM, other=0).to(tl.float32) * DIM**-0.5
+
+    maxima = tl.full((KEYS, 1), -1e30, tl.float32)  # finite, so that a row that sees no key gives no NaN
+    totals = tl.zeros((KEYS, 1), tl.float32)
+    sums = tl.zeros((KEYS, BLOCK), tl.float32)
+    start = 0
+    while start < count:
+        key = start + tl.arange(0, KEYS)[:, None]
+        offsets = (row + key) * DIM + feature
+        mask = (key < count) & (feature < DIM)
+        k = tl.load(keys + offsets, mask, other=0).to(tl.float32)
+        v = tl.load(values + offsets, mask, other=0).to(tl.float32)
+        scores = tl.sum(query * k, 1, keep_dims=True)
+        if CAP:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        scores = tl.where(key < count, scores, -float("inf"))
+        new_maxima = tl.maximum(maxima, scores)
+        decay = tl.exp(maxima - new_maxima)
+        powers = tl.exp(scores - new_maxima)
+        maxima = new_maxima
+        totals = totals * decay + powers
+        sums = sums * decay + powers * v
+        start += KEYS
+
+    shares = tl.exp(maxima - tl.max(maxima))
+    result = tl.sum(sums * shares, 0, keep_dims=True) / tl.sum(totals * shares)
+    tl.store(out + head * DIM + feature, result, feature < DIM)
