@@ -1,4 +1,4 @@
-"""From a prompt or a chat to a stream of text."""
+"""From a prompt or a chat to a stream of text, and from many to their completions."""
 
 import contextlib
 import gc
@@ -21,6 +21,7 @@ from homespun.data.tokenizer import Tokenizer
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
 from homespun.inference.answer_text import AnswerText
+from homespun.inference.cache_size import cache_size, require_cache_room
 from homespun.inference.completion import Completion
 from homespun.inference.context import Context, model_context
 from homespun.inference.detokenizer import Detokenizer
@@ -32,8 +33,6 @@ from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_model
 from homespun.loading.towers import has_unloaded_tower, with_tower
 from homespun.loading.vocabulary import require_embedded
-from homespun.planning.kv_cache import CachePlanner
-from homespun.planning.memory import SCORING_TOKENS
 from homespun.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ class Generator:
     chat: bool
     system: str | None = None
     thinking: bool | None = None  # None leaves it to the template
-    parse_special_tokens: bool = False  # in a text to continue, as in the text that the model was trained on
+    parse_special_tokens: bool = False  # in a prompt, as in the data that the model was trained on
     trained_seq_len: int = 0  # of a run
     # If `engine` lacks a vision tower that the model has, this loads the model again, with the tower or without.
     reload: Callable[[bool], Engine] | None = None
@@ -130,12 +129,7 @@ class Generator:
         if truncate_for:
             encoded = encoded._replace(ids=self.context.truncate(encoded.ids, truncate_for))
         self.context.require_room(len(encoded.ids), name)
-        fitting = self._tokens_in_memory(len(encoded.ids) + 1)
-        if fitting <= len(encoded.ids):
-            raise InputError(
-                f"{name} has {len(encoded.ids):,} tokens, and the memory has room for a KV cache of {fitting:,}. "
-                "Shorten it, or use a larger --memory-limit, a quantized model or --offload on."
-            )
+        require_cache_room(self.engine, len(encoded.ids), name)
         return encoded
 
     def _generate(
@@ -149,7 +143,9 @@ class Generator:
             for prompt, sampler in zip(prompts, samplers, strict=True)
         ]
         indices = {request: index for index, request in enumerate(requests)}
-        scheduler = self._open_scheduler([len(request.prompt) + request.sampler.max_tokens for request in requests])
+        lengths = [self.context.limit(len(request.prompt) + request.sampler.max_tokens) for request in requests]
+        slots, capacity = cache_size(self.engine, lengths)
+        scheduler = Scheduler(self.engine, slots, capacity, self.tokenizer.size)
         for request in requests:
             scheduler.add(request)
 
@@ -168,22 +164,7 @@ class Generator:
                     cut_short += answer.is_cut_short
                 yield answer, piece
         if cut_short:
-            self._warn_of_short_answers(cut_short, scheduler.capacity)
-
-    def _open_scheduler(self, lengths: Sequence[int]) -> Scheduler:
-        capacity = self._tokens_in_memory(self.context.limit(max(lengths)))
-        # Without a plan for it, the cache takes the place of one micro-batch of scoring.
-        budget = self.engine.execution.kv_cache or self._cache_planner.slot_bytes(SCORING_TOKENS)
-        slots = self._cache_planner.slots(budget, [min(length, capacity) for length in lengths])
-        return Scheduler(self.engine, slots, capacity, self.tokenizer.size)
-
-    def _tokens_in_memory(self, wanted: int) -> int:
-        budget = self.engine.execution.kv_cache
-        return self._cache_planner.capacity(budget, wanted) if budget else wanted
-
-    @property
-    def _cache_planner(self) -> CachePlanner:
-        return CachePlanner(self.engine.model_spec, self.engine.execution.precision)
+            self._warn_of_short_answers(cut_short, capacity)
 
     def _warn_of_short_answers(self, count: int, capacity: int) -> None:
         limit = "the model's context" if capacity == self.context.tokens else "all the KV cache that fits in memory"
@@ -224,12 +205,14 @@ class Generator:
         return read_chat({"messages": messages, "system": self.system, "images": [str(image) for image in images]})
 
     def _encode_chat(self, chat: Chat) -> EncodedPrompt:
+        if not self.parse_special_tokens:
+            chat = self.template.escape(chat)
+        text = self.template.render_prompt(chat, self.thinking)
         if not chat.images:
-            return EncodedPrompt(self.template.encode_prompt(chat, thinking=self.thinking), is_chat=True)
+            return EncodedPrompt(self.template.backend.encode(text).ids, is_chat=True)
         paths = [locate_image(name, Path()) for name in chat.images]
         self._require_tower()
         image_grid = require_image_grid(self.engine.model_spec.config.image_grid)
-        text = self.template.render_prompt(self.template.escape(chat), self.thinking)
         ids = self.template.backend.encode(image_grid.with_placeholders(text, self.template.spell)).ids
         expanded = expand_image_tokens(np.array(ids), paths, self.template, image_grid)
         return EncodedPrompt(expanded.ids.tolist(), is_chat=True, image_refs=expanded.image_refs)

@@ -87,7 +87,7 @@ class Scheduler:
     def __init__(self, engine: Engine, slots: int, capacity: int, vocab_size: int) -> None:
         self._generation = engine.start_batch_generation(slots, capacity)
         self._slots = slots
-        self.capacity = capacity
+        self._capacity = capacity
         self._vocab_size = min(vocab_size, engine.model_spec.config.vocab_size)
         self._bidirectional_tokens = engine.model_spec.prefix
         self._free_slots = set(range(slots))
@@ -100,8 +100,8 @@ class Scheduler:
         return bool(self._waiting or self._running)
 
     def add(self, request: Request) -> None:
-        if not 0 < len(request.prompt) < self.capacity:
-            raise InputError(f"A prompt must have from 1 to {self.capacity - 1} tokens, not {len(request.prompt)}.")
+        if not 0 < len(request.prompt) < self._capacity:
+            raise InputError(f"A prompt must have from 1 to {self._capacity - 1} tokens, not {len(request.prompt)}.")
         answer = _Answer(list(request.prompt), request.image_refs, None, request=request, vocab_size=self._vocab_size)
         usable = (prefix for prefix in self._prefixes if self._can_start_from(answer, prefix))
         answer.source = max(usable, key=lambda prefix: len(prefix.tokens), default=None)
@@ -171,7 +171,7 @@ class Scheduler:
             return 0
         least = MIN_SHARED_TOKENS
         if len(self._waiting) > len(self._free_slots):  # the prefix will keep a request from its slot
-            longest = min(len(answer.tokens) + answer.request.sampler.max_tokens, self.capacity)
+            longest = min(len(answer.tokens) + answer.request.sampler.max_tokens, self._capacity)
             least = max(least, longest // self._slots)
         already_shared = len(answer.source.tokens) if answer.source else 0
         others = (other for other in later if other.source is answer.source and not other.generated)
@@ -260,7 +260,7 @@ class Scheduler:
         finish_reason: FinishReason | None = None
         if sampled.token in request.stops:
             finish_reason = "stop"
-        elif answer.generated == request.sampler.max_tokens or len(answer.tokens) == self.capacity:
+        elif answer.generated == request.sampler.max_tokens or len(answer.tokens) == self._capacity:
             finish_reason = "length"
         if finish_reason:
             self.cancel(request)
