@@ -70,11 +70,6 @@ def _locate(run: RunLike) -> PathLike:
     return run.path if isinstance(run, Trained) else run
 
 
-def _with_model_located(settings: dict[str, Any]) -> dict[str, Any]:
-    model = settings.get("model")
-    return settings | {"model": str(model.path)} if isinstance(model, Trained) else settings
-
-
 @takes(TrainRequest)
 @frees_memory
 def train(
@@ -87,7 +82,7 @@ def train(
     from homespun.display.progress import ProgressDisplay  # the rich package would slow every other command's start
 
     with printing_notices() if progress else nullcontext():
-        given = read_settings(_with_model_located(settings))
+        given = read_settings(settings)
         events = run_training(given)
         # Closing the generator unlocks the run folder at once, even if `on_record` raises.
         with closing(events), ProgressDisplay() as display:
@@ -128,7 +123,7 @@ def plan(
 
     With `table`, a plan for each of several typical models and each method of fine-tuning.
     """
-    given = read_settings(_with_model_located(settings), planning=True, hardware=hardware)
+    given = read_settings(settings, planning=True, hardware=hardware)
     machine = Machine(hardware, link, ram)
     return plan_table(given, machine) if table else plan_job(given, machine)
 
@@ -142,14 +137,14 @@ def preview(*, examples: int = 20, **settings: Any) -> Preview:
     """The first examples as they would be trained on, and what became of every row."""
     if examples < 0:
         raise InputError(f"examples cannot be {examples}: it should be 0 or more.")
-    return preview_job(read_settings(_with_model_located(settings)), examples)
+    return preview_job(read_settings(settings), examples)
 
 
 @takes(SweepRequest)
 @frees_memory
 def find_lr(*, out_path: PathLike | None = None, **settings: Any) -> Sweep:
     """Sweep the learning rate, plot the loss against it and suggest one. No run is made or changed."""
-    given = read_settings(_with_model_located(settings))
+    given = read_settings(settings)
     return find_rate(given, require_image_path(Path(out_path or RUNS / f"{run_name(given)}-lr.png")))
 
 

@@ -1,7 +1,7 @@
 """`homespun preview`: exactly what a run would train on."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from homespun.data.dataset import PreviewRow
 from homespun.data.readers.hub import is_remote
 from homespun.data.tokenizer import Tokenizer
+from homespun.results import readable
 from homespun.settings.schema import Settings
 from homespun.training.datasets import open_data
 from homespun.training.inputs import find_data_files
@@ -27,9 +28,10 @@ class PreviewExample:
     text: str
     trained_text: str
     tokens: int
-    pieces: list[tuple[str, bool]]  # the text again, each part with whether it is trained on
+    pieces: list[tuple[str, bool]] = field(repr=False)  # the text again, each part with whether it is trained on
 
 
+@readable
 @dataclass(frozen=True)
 class Preview:
     read: int

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
-from homespun.data.stored_rows import FOLDER_IN_RUN
+from homespun.data.stored_rows import FOLDER_IN_RUN, copy_rows, with_copies_in
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError, did_you_mean
 from homespun.runs.checkpoints import BASE, PARENT, STATE, WEIGHTS, Checkpoints
@@ -21,7 +20,7 @@ from homespun.runs.manifest import RunManifest
 from homespun.runs.metrics import read_metrics, write_metrics
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import PER_COMMAND_SETTINGS
-from homespun.storage.files import native, new_folder, rename, write_text
+from homespun.storage.files import link_or_copy, native, new_folder, rename, write_text
 from homespun.storage.locks import is_locked
 
 RUNS = Path("runs")
@@ -65,7 +64,9 @@ class RunFolder:
         return bool(self.checkpoints.paths()) or any("loss" in record for record in read_metrics(self.metrics))
 
     def manifest(self) -> RunManifest:
-        return RunManifest.from_json(read_record(self.path / "run.json"))
+        """Rows that were given in memory are named by the run's own copy, wherever the folder is by now."""
+        manifest = RunManifest.from_json(read_record(self.path / "run.json"))
+        return replace(manifest, settings=with_copies_in(self.path, manifest.settings))
 
     def tokenizer(self) -> Tokenizer:
         """Without its config a tokenizer still opens, but with another template, so the files are checked."""
@@ -103,14 +104,15 @@ class RunFolder:
             (partial / "checkpoints").mkdir()
             tokenizer.save(partial / "tokenizer")
             digests = {file.name: _digest(file) for file in (partial / "tokenizer").iterdir()}
-            write_record(partial / "run.json", replace(manifest, tokenizer_files=digests).to_json())
+            settings = copy_rows(manifest.settings, partial, self.path)
+            write_record(partial / "run.json", replace(manifest, settings=settings, tokenizer_files=digests).to_json())
             if base_run and manifest.base:
                 base_run.copy_model(int(manifest.base["version"]), partial / BASE)
             if parent and manifest.parent:
                 step = manifest.parent.step
                 parent._copy_history(step, partial / PARENT)
                 checkpoint = RunFolder(partial / PARENT).checkpoints.path(step)
-                shutil.copytree(parent.checkpoints.path(step), checkpoint, copy_function=_link_or_copy)
+                shutil.copytree(parent.checkpoints.path(step), checkpoint, copy_function=link_or_copy)
 
     def copy_model(self, step: int, target: Path) -> None:
         """Make `target` a run folder with just what it takes to open this run's model at `step`."""
@@ -119,9 +121,9 @@ class RunFolder:
         shutil.copy(self.path / "run.json", target)
         shutil.copytree(self.path / "tokenizer", target / "tokenizer")
         shutil.copy(self.checkpoints.path(step) / STATE, checkpoint)
-        _link_or_copy(str(self.checkpoints.path(step) / WEIGHTS), str(checkpoint / WEIGHTS))
+        link_or_copy(str(self.checkpoints.path(step) / WEIGHTS), str(checkpoint / WEIGHTS))
         if self.base_copy():
-            shutil.copytree(self.path / BASE, target / BASE, copy_function=_link_or_copy)
+            shutil.copytree(self.path / BASE, target / BASE, copy_function=link_or_copy)
 
     def _copy_history(self, step: int, target: Path) -> None:
         """Make `target` a run folder that says what this run and its ancestors did up to `step`, without weights."""
@@ -130,13 +132,13 @@ class RunFolder:
         shutil.copytree(self.path / "tokenizer", target / "tokenizer", copy_function=shutil.copy)
         write_metrics(RunFolder(target).metrics, (row for row in read_metrics(self.metrics) if row["step"] <= step))
         if (self.path / FOLDER_IN_RUN).is_dir():
-            shutil.copytree(self.path / FOLDER_IN_RUN, target / FOLDER_IN_RUN, copy_function=_link_or_copy)
+            shutil.copytree(self.path / FOLDER_IN_RUN, target / FOLDER_IN_RUN, copy_function=link_or_copy)
         if lineage := self.manifest().parent:
             RunFolder(self.path / PARENT)._copy_history(lineage.step, target / PARENT)
 
     def write_config(self, config: RunConfig) -> None:
         """config.yaml repeats the run, so it leaves out one-off actions, and the sweep whose result is in `lr`."""
-        values = config.model_dump(exclude={*PER_COMMAND_SETTINGS, "lr_sweep"})
+        values = with_copies_in(self.path, config.model_dump(exclude={*PER_COMMAND_SETTINGS, "lr_sweep"}))
         write_text(self.path / "config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
     def set_aside(self) -> Path:
@@ -169,11 +171,3 @@ class RunFolder:
 def _digest(file: Path) -> str:
     """Line ends do not count, because git may change them when a run is checked out on another system."""
     return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:24]
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """A checkpoint's files are never changed in place, so a hard link is as good as a copy, and takes no space."""
-    try:
-        os.link(source, target)
-    except OSError:  # another disk, or one without links
-        shutil.copy(source, target)

@@ -13,6 +13,7 @@ from homespun.cluster.topology import find_topology
 from homespun.errors import HomespunError, Stopped
 from homespun.hardware.memory import release_heap
 from homespun.planning.budget import single_device
+from homespun.results import readable
 from homespun.runs.checkpoints import FILES
 from homespun.runs.folder import RUNS, RunFolder
 from homespun.runs.metrics import Record, read_metrics
@@ -35,8 +36,11 @@ log = logging.getLogger(__name__)
 WITHOUT_OVERWRITE = " Leave --overwrite out of that command, or the run starts over."
 
 
+@readable
 @dataclass(frozen=True)
 class Trained:
+    """What `homespun.train` returns. It stands for its folder wherever a run or a path is named."""
+
     name: str
     path: Path
     steps: int
