@@ -38,8 +38,11 @@ def sample_answers(engine: Engine, job: Job) -> dict[str, str]:
         stop_ids(job.hf_config),
         job.data_kind.uses_chat_template,
         parse_special_tokens=job.config.parse_special_tokens,
+        trained_seq_len=job.config.seq_len,
     )
-    return {prompt: "".join(generator.stream(prompt, GREEDY)) for prompt in job.config.sample_prompts}
+    prompts = job.config.sample_prompts
+    texts = {each.index: each.text for each in generator.complete(prompts, GREEDY, truncate=True)}
+    return {prompt: texts[index] for index, prompt in enumerate(prompts)}
 
 
 def record_validation(state: TrainState, config: RunConfig, loss: float) -> None:
