@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))  # the tests hold these counts, and have the counter
 
-from mlx_counting import count_step, smollm2
+from mlx_counting import SEQUENCES, count_step, smollm2
 
 ROWS = (512,) * 8
 JOBS = {
@@ -19,7 +19,7 @@ JOBS = {
     "AdamW, 8 x 512, compiled": ("full", {"lengths": ROWS, "compile": True}),
     "Muon, 8 x 512, compiled": ("full", {"lengths": ROWS, "compile": True, "optimizer": "muon"}),
 }
-COLUMNS = ("Micro-batches", "Passes", "Gradient norm", "Update", "A token")
+COLUMNS = ("Micro-batches", "Passes", "Gradient norm", "Update", "A token", f"{SEQUENCES} tokens")
 
 
 def print_row(label, cells):

@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 
+from homespun.backends.batch_generation import Feed
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.data.batching import Example, split_micro_batches
 from homespun.hardware.devices import find_device, import_mlx
@@ -35,6 +36,7 @@ SMOLLM2 = {
     "vocab_size": 49152,
     "tie_word_embeddings": True,
 }
+SEQUENCES = 16
 CHATS = (412, 263, 190, 151, 118, 87, 60, 33)
 VIEWS = {"Broadcast", "ExpandDims", "Squeeze", "Reshape", "Flatten", "Unflatten", "Transpose", "Slice", "Split", "View"}
 MARKERS = {"Copy", "CustomTransforms", "Depends", "StopGradient"}
@@ -48,6 +50,7 @@ class StepCounts(NamedTuple):
     norm: Counter
     update: Counter
     token: Counter  # of decoding one
+    batched_token: Counter  # of decoding one for each of SEQUENCES
 
 
 def kernels(arrays):
@@ -132,7 +135,7 @@ def smollm2(method, layers=30):
 
 
 def count_step(model_spec, optimizer="adamw", lengths=CHATS, compile=False, disabled=()):
-    """One step in bfloat16, on examples of these lengths, and then one token after a prompt."""
+    """One step in bfloat16, on examples of these lengths, and then decoding after prompts."""
     device = replace(find_device("mlx:cpu"), disabled=disabled)
     execution = ExecutionConfig("bfloat16", micro_batch=len(lengths), loss_chunk=2048, compile=compile)
     examples = [Example(np.zeros(length, np.int32), np.zeros(length, np.int32)) for length in lengths]
@@ -154,9 +157,12 @@ def count_step(model_spec, optimizer="adamw", lengths=CHATS, compile=False, disa
         engine.optimizer_step(Rates(1e-3, 1.0, 1))
         update = new_kernels()
 
-        weights = engine.weights
-        cache = engine.model.new_cache(execution)
-        mx.eval(engine.model.next_logits(weights, [1, 2, 3], cache))
-        new_kernels()
-        mx.eval(engine.model.next_logits(weights, [4], cache))
-        return StepCounts(len(batches), passes, norm, update, new_kernels())
+        def decode(sequences):
+            generation = engine.start_batch_generation(sequences, capacity=64)
+            slots = range(sequences)
+            generation.next_logits([Feed(slot, [1] * (3 + slot)) for slot in slots], slots)
+            new_kernels()
+            generation.next_logits([Feed(slot, [4]) for slot in slots], slots)
+            return new_kernels()
+
+        return StepCounts(len(batches), passes, norm, update, decode(1), decode(SEQUENCES))

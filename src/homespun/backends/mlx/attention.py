@@ -7,6 +7,8 @@ import numpy as np
 
 from homespun.backends.mlx import fused
 from homespun.backends.mlx.block_attention import BlockSparseAttention
+from homespun.backends.mlx.feeds import FeedGroup, Feeds
+from homespun.backends.mlx.images import BatchImages
 from homespun.backends.mlx.kv_cache import KeyValueCache
 from homespun.backends.mlx.linear import Module, project
 from homespun.backends.mlx.rotary import Positions, Rotary
@@ -16,6 +18,7 @@ from homespun.model.lora import LoraConfig
 
 # A layer's keys and values, each (rows, length, kv_heads, head_dim). The keys are normed but not yet rotated: a layer
 # that shares them has the same RoPE as their source, and rotates them along with its queries.
+# In generation they are what `KeyValueCache.extend` returns, which are rotated and include the earlier tokens'.
 KeysAndValues = list[mx.array]
 
 
@@ -41,32 +44,21 @@ class Attention:
         blockwise: BlockSparseAttention | None,
         cache: KeyValueCache | None,
     ) -> tuple[mx.array, KeysAndValues]:
-        """`shared` and `cache` are the source's, in a layer that has one. Without `blockwise`, attention is fused."""
+        """`shared` are the source's, in a layer that has one. Without `blockwise`, attention is fused."""
         q, gate, keys_and_values = self._project(x, weights, noise)
-        k, v = keys_and_values or shared
         if self.config.position_scale:
             beta, period = self.config.position_scale.beta, self.config.position_scale.period
             factors = 1 + beta * np.log1p(positions.of_tokens // period)
             q = (q * mx.array(factors.astype(np.float32))[..., None, None]).astype(q.dtype)
 
-        images = positions.images
-        if images and not images.inputs.is_bidirectional(self.config.window):
-            images = None
-        if blockwise or images or not self.rotary.counts_along_rows(positions):
-            q, k = (self.rotary.rotate_tokens(array, sequences, positions) for array in (q, k))
-            unrotated = None
-        else:  # rotating where each sequence has its own row saves gathering them twice
-            unrotated = positions
-        if blockwise:  # its mask keeps the sequences apart
-            bias_table = weights.get("relative_bias", {}).get("weight")
-            keys_and_values_so_far = self._with_past(k.swapaxes(1, 2), v.swapaxes(1, 2), cache)
-            attended = blockwise(q.swapaxes(1, 2), *keys_and_values_so_far, bias_table).swapaxes(1, 2)
-        else:
-            attended = sequences.apply(partial(self._causal_attention, positions=unrotated, cache=cache), q, k, v)
-        if images:
+        bias_table = weights.get("relative_bias", {}).get("weight")
+        if isinstance(sequences, Feeds):
             if cache:
-                k, v = (array.swapaxes(1, 2) for array in cache.contents())
-            attended = images.attend_both_ways(attended, q, k, v, self.scale, self.config.window)
+                k, v = keys_and_values
+                keys_and_values = cache.extend(self.rotary.rotate_tokens(k, sequences, positions), v, sequences)
+            attended = self._attend_to_cache(q, keys_and_values or shared, bias_table, sequences, positions)
+        else:
+            attended = self._attend(q, keys_and_values or shared, bias_table, sequences, positions, blockwise)
 
         if gate is not None:
             attended = attended * mx.sigmoid(gate)
@@ -105,22 +97,71 @@ class Attention:
             v = fused.rms_norm(v, None, self.layer_config.norm_eps)
         return q, gate, [k, v]
 
-    def _causal_attention(
-        self, q: mx.array, k: mx.array, v: mx.array, positions: Positions | None, cache: KeyValueCache | None
+    def _attend(
+        self,
+        q: mx.array,
+        keys_and_values: KeysAndValues,
+        bias_table: mx.array | None,
+        sequences: Sequences,
+        positions: Positions,
+        blockwise: BlockSparseAttention | None,
     ) -> mx.array:
+        """From and to (rows, length, heads, head_dim), where the sequences are whole."""
+        k, v = keys_and_values
+        images = self._two_way_images(positions)
+        if blockwise or images or not self.rotary.counts_along_rows(positions):
+            q, k = (self.rotary.rotate_tokens(array, sequences, positions) for array in (q, k))
+            unrotated = None
+        else:  # rotating where each sequence has its own row saves gathering them twice
+            unrotated = positions
+        if blockwise:  # its mask keeps the sequences apart
+            attended = blockwise(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), bias_table).swapaxes(1, 2)
+        else:
+            attended = sequences.apply(partial(self._causal_attention, positions=unrotated), q, k, v)
+        if images:
+            attended = images.attend_both_ways(attended, q, k, v, self.scale, self.config.window)
+        return attended
+
+    def _causal_attention(self, q: mx.array, k: mx.array, v: mx.array, positions: Positions | None) -> mx.array:
         """From and to (rows, length, heads, head_dim), with one sequence in each row. With `positions`, it rotates."""
         q, k, v = _heads_first(q, k, v)
         if positions:
             q, k = (self.rotary.rotate_rows(array, positions) for array in (q, k))
-        k, v = self._with_past(k, v, cache)
         return fused.causal_attention(q, k, v, self.scale, self.config.window, self.config.soft_cap).swapaxes(1, 2)
 
-    def _with_past(self, k: mx.array, v: mx.array, cache: KeyValueCache | None) -> tuple[mx.array, mx.array]:
-        if cache is None:
-            return k, v
-        if self.config.kv_source is None:
-            cache.extend(k, v)
-        return cache.contents()
+    def _attend_to_cache(
+        self, q: mx.array, cached: KeysAndValues, bias_table: mx.array | None, feeds: Feeds, positions: Positions
+    ) -> mx.array:
+        """From and to (1, tokens, heads, head_dim)."""
+        q = self.rotary.rotate_tokens(q, feeds, positions)
+        by_group = zip(feeds.groups, feeds.split(q), cached[::2], cached[1::2], strict=True)
+        attended = feeds.join(self._attend_in_group(*own, bias_table, feeds) for own in by_group)
+        if images := self._two_way_images(positions):
+            k, v = (array.swapaxes(1, 2) for array in cached)
+            attended = images.attend_both_ways(attended, q, k, v, self.scale, self.config.window)
+        return attended
+
+    def _attend_in_group(
+        self, group: FeedGroup, q: mx.array, k: mx.array, v: mx.array, bias_table: mx.array | None, feeds: Feeds
+    ) -> mx.array:
+        """The queries and the result are (sequences, length, heads, head_dim). The others have their heads first."""
+        config = self.config
+        q = q.swapaxes(1, 2)
+        if not group.block_masks:
+            key_mask = feeds.key_mask(group, keys=k.shape[2])
+            attended = fused.causal_attention(
+                group.to_span(q), k, v, self.scale, config.window, config.soft_cap, key_mask
+            )
+            return group.from_span(attended).swapaxes(1, 2)
+        if forgotten := group.end - k.shape[2]:  # a block mask counts keys from the start, and hides these
+            k, v = (mx.pad(array, [(0, 0), (0, 0), (forgotten, 0), (0, 0)]) for array in (k, v))
+        blockwise = feeds.blockwise(group.block_masks[config], self.scale, config.soft_cap)
+        return blockwise(q, k, v, bias_table).swapaxes(1, 2)
+
+    def _two_way_images(self, positions: Positions) -> BatchImages | None:
+        """The pass's images, if their tokens see each other both ways in this layer."""
+        images = positions.images
+        return images if images and images.inputs.is_bidirectional(self.config.window) else None
 
     def _norm(self, x: mx.array, module: Module) -> mx.array:
         config = self.layer_config

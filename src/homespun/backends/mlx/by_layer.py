@@ -114,17 +114,19 @@ class ByLayer:
             scores.append(chunked_scores(output, batches[batch]["targets"], self.execution.loss_chunk))
         return scores
 
-    def last_logits(self) -> mx.array:
-        """For the last token of the one micro-batch, before the soft cap: (vocab_size,)."""
-        self.forward()
-        [x] = self.stash.pop(self._keys(self.end, 0).x)
-        hidden = self.decoder.final_norm(self.weights[None], x)[0, -1:]
+    def last_outputs(self) -> list[mx.array]:
+        """After `forward`, the last layer's residual stream for each micro-batch."""
+        return [self.stash.pop(self._keys(self.end, batch).x)[0] for batch in range(len(self.passes))]
+
+    def logits(self, x: mx.array) -> mx.array:
+        """From some tokens of that, (tokens, width), to their logits before the soft cap."""
+        hidden = self.decoder.final_norm(self.weights[None], x)
         pieces = []
         for _, slab in self.streamed.by_slab(self.wait):
             pieces.append(matmul(hidden, slab, is_frozen=True))
             self._run({}, pieces[-1])
         self.wait()
-        return mx.concatenate(pieces or [matmul(hidden, self.decoder.head(self.weights[None]))], 1)[0]
+        return mx.concatenate(pieces or [matmul(hidden, self.decoder.head(self.weights[None]))], 1)
 
     def wait(self) -> None:
         running, self.running = self.running, []
@@ -192,7 +194,7 @@ class ByLayer:
         kept: list[mx.array] = []
         with recording(kept if training and depth >= self.execution.recompute else None):
             x, own_kv = self._layer(index, batch, streamed, *inputs)
-        return {keys.output: [x], keys.own_kv: own_kv, keys.kept: kept}, self.passes[batch].recurrent_arrays(index)
+        return {keys.output: [x], keys.own_kv: own_kv, keys.kept: kept}, self.passes[batch].cache_arrays(index)
 
     def _layer_backward(self, index: int, batch: int, streamed: Weights, grads: Weights) -> tuple[Stashed, Tree]:
         keys = self._keys(index, batch)

@@ -12,12 +12,13 @@ from homespun.backends.engine import ExecutionConfig
 from homespun.backends.mlx import fused
 from homespun.backends.mlx.attention import KeysAndValues
 from homespun.backends.mlx.block_attention import BlockSparseAttention
-from homespun.backends.mlx.images import BatchImages
-from homespun.backends.mlx.kv_cache import DecoderCache, LayerCache, recurrent_arrays
+from homespun.backends.mlx.decoder_cache import DecoderCache
+from homespun.backends.mlx.feeds import Feeds, rows_of
+from homespun.backends.mlx.kv_cache import LayerCache
 from homespun.backends.mlx.layer import DecoderLayer, LayerWeights
 from homespun.backends.mlx.linear import Module, dequantize, for_many_products, matmul
-from homespun.backends.mlx.model import ForwardOptions, ModelOutput, Weights, add_by_name
-from homespun.backends.mlx.rotary import Positions, longrope_context
+from homespun.backends.mlx.model import Chunk, ForwardOptions, ModelOutput, Weights, add_by_name
+from homespun.backends.mlx.rotary import Positions
 from homespun.backends.mlx.sequences import PackedSequences, Sequences
 from homespun.model.quantization import PARTS
 from homespun.model.spec import EMBEDDING, PER_LAYER_NORM, PER_LAYER_PROJECTION, PER_LAYER_TABLE, ModelSpec, by_module
@@ -35,7 +36,6 @@ class Decoder:
         by_config = {layer: DecoderLayer(layer, model_spec.lora, dtype) for layer in set(config.layers)}
         self.layers = [by_config[layer] for layer in config.layers]
         self.kv_sources = {attention.kv_source for attention in config.attentions}
-        self.longrope_context = longrope_context(config)
         self.table_widths = {EMBEDDING: config.width}
         if config.per_layer_embedding:
             self.table_widths[PER_LAYER_TABLE] = config.num_layers * config.per_layer_embedding.width
@@ -69,35 +69,24 @@ class Decoder:
             grads[f"{table}.weight"] = grads[f"{table}.weight"].at[tokens].add(grads.pop(f"{table}.{LOOKED_UP}"))
         return grads
 
-    def new_cache(self, execution: ExecutionConfig) -> DecoderCache:
-        return DecoderCache(self.config, execution)
+    def new_cache(self, execution: ExecutionConfig, slots: int, capacity: int) -> DecoderCache:
+        return DecoderCache(self.config, execution, slots, capacity)
 
     def next_logits(
-        self, weights: Weights, tokens: list[int], cache: DecoderCache, images: BatchImages | None = None
-    ) -> mx.array:
-        hidden = self.final_norm(weights, self.next_pass(tokens, cache, images).all_layers(weights))
-        logits = matmul(hidden[0, -1:], self.head(weights))  # a quantized head stays quantized
-        # The logits do not need the last states, which would stay unevaluated and hold the prompt's activations.
-        return mx.depends(self.soft_capped(logits[0]), recurrent_arrays(cache.layers))
-
-    def next_pass(self, tokens: list[int], cache: DecoderCache, images: BatchImages | None) -> "DecoderPass":
-        """The pass that adds these tokens to the cache."""
-        context = self.longrope_context
-        is_long = context is not None and len(cache.tokens) + len(tokens) > context
-        if context is not None and is_long and len(cache.tokens) <= context:
-            # The frequencies change now, and with them all that the cache holds.
-            tokens = cache.tokens + tokens
-            cache.clear()
-        first_position = cache.next_position
-        if images and images.mrope_positions is not None:
-            cache.next_position += int(images.mrope_positions.max()) + 1
-        else:
-            cache.next_position += len(tokens)
-        options = ForwardOptions(
-            block_masks=cache.add_tokens(tokens), mlp_tile=cache.mlp_tile, long_sequences=(is_long,), images=images
-        )
-        token_ids = images.token_ids if images else mx.array([tokens])
-        return DecoderPass(self, token_ids, None, options, cache.layers, first_position)
+        self, weights: Weights, chunks: Sequence[Chunk], wanted: Sequence[int], cache: DecoderCache
+    ) -> mx.array | None:
+        slots: list[int] = []
+        last_tokens: list[mx.array] = []
+        for tokens, options, feeds in cache.add(chunks):
+            if last_tokens:  # so that one pass holds its activations at a time
+                mx.eval(last_tokens, cache.arrays())
+            x = DecoderPass(self, tokens, None, options, feeds, cache.layers).all_layers(weights)
+            slots += feeds.slots
+            last_tokens.append(feeds.last_tokens(x))
+        if not wanted:
+            return None
+        hidden = self.final_norm(weights, rows_of(wanted, slots, last_tokens))
+        return self.soft_capped(matmul(hidden, self.head(weights)))  # a quantized head stays quantized
 
     def look_up(self, weights: Weights, table: str, tokens: mx.array) -> mx.array:
         """In float32. Of a quantized table, only the tokens' rows are dequantized."""
@@ -132,9 +121,10 @@ class DecoderPass:
         tokens: mx.array,
         noise: mx.array | None,
         options: ForwardOptions,
-        caches: Sequence[LayerCache] = (),
-        first_position: int = 0,
+        feeds: Feeds | None = None,
+        caches: Sequence[LayerCache | None] = (),
     ) -> None:
+        """`feeds` and `caches` are for generation."""
         self.decoder = decoder
         self.config = decoder.config
         self.tokens = tokens
@@ -142,9 +132,15 @@ class DecoderPass:
         self.options = options
         self.caches = caches
         rows, length = tokens.shape
-        self.sequences = PackedSequences(options.packed_lengths) if options.packed_lengths else Sequences()
-        lengths = options.packed_lengths or (length,) * rows
-        self.positions = Positions(lengths, rows, first_position, options.long_sequences, options.images)
+        if feeds:
+            self.sequences: Sequences = feeds
+            self.positions = Positions(
+                feeds.lengths, rows, feeds.first_positions, options.long_sequences, options.images
+            )
+        else:
+            self.sequences = PackedSequences(options.packed_lengths) if options.packed_lengths else Sequences()
+            lengths = options.packed_lengths or (length,) * rows
+            self.positions = Positions(lengths, rows, (), options.long_sequences, options.images)
         self.shared_attention = cache(BlockSparseAttention)  # layers with equal masks share their index arrays
 
     def all_layers(self, weights: Weights) -> mx.array:
@@ -199,9 +195,10 @@ class DecoderPass:
             x = options.images.after_layer(x, index)
         return x, keys_and_values
 
-    def recurrent_arrays(self, index: int) -> list[mx.array]:
-        """In generation, what a layer leaves in its cache that its output does not need."""
-        return recurrent_arrays(self.caches[index : index + 1])
+    def cache_arrays(self, index: int) -> list[mx.array]:
+        """In generation, what a layer leaves in its cache, not all of which its output needs."""
+        layer_cache = self.caches[index] if self.caches else None
+        return layer_cache.arrays() if layer_cache else []
 
     def _per_layer_inputs(self, weights: Weights, embedded: mx.array) -> list[mx.array]:
         """For each layer, (rows, length, the per-layer width)."""

@@ -76,6 +76,7 @@ class MlxEngine:
         self._graph_file: Path | None = None  # where a micro-batch's graph is written while profiling
 
         self.frozen: Weights = {}  # without an optimizer, all the weights
+        self.weights_version = 0  # it grows whenever `weights` change
         self.streamed = StreamedWeights(model_spec, execution.offload, base_files, self.dtype)
         self._offloaded: OffloadedDecoder | None = None
         self.trained = Parameters(model_spec, optimizer, self.dtype) if optimizer else None
@@ -108,6 +109,7 @@ class MlxEngine:
         }
 
     def load_tensors(self, tensors: Iterable[tuple[str, Array]]) -> None:
+        self.weights_version += 1
         for key, values in tensors:
             name, _, slot = key.partition(":")
             if name in self.streamed.names:
@@ -204,6 +206,7 @@ class MlxEngine:
         compiles = fused.gpu_uses("mlx_compile") or self._compiles_passes()
         if self.trained.optimizer.refreshes(rates.count):  # Shampoo's roots are computed in NumPy
             compiles = False
+        self.weights_version += 1
         self.trained.step(rates, self._compiled if compiles else partial, self._submit)
 
     def zero_grad(self) -> None:
@@ -225,11 +228,10 @@ class MlxEngine:
         return results
 
     def start_generation(self) -> MlxGeneration:
-        model = self.offloaded if self.execution.offload.streams_weights else self.model
-        return MlxGeneration(model, self.weights, self.execution, self.tower)
+        return MlxGeneration(self)
 
     def start_batch_generation(self, slots: int, capacity: int) -> MlxBatchGeneration:
-        return MlxBatchGeneration(self.start_generation, slots)
+        return MlxBatchGeneration(self, slots, capacity)
 
     def prefetch_images(self, image_refs: Iterable[ImageRef]) -> None:
         if self.tower:
@@ -239,6 +241,7 @@ class MlxEngine:
         self.close_files()
         self.streamed = StreamedWeights(self.model_spec, self.execution.offload, self.base_files, self.dtype)
         self._offloaded = None
+        self.weights_version += 1
         self.frozen = {name: array for name, array in self.frozen.items() if name not in self.streamed.names}
         mx.clear_cache()
         if missing := [name for name in self._resident_frozen_names() if name not in self.frozen]:

@@ -34,13 +34,17 @@ def rms_norm(x: mx.array, weight: mx.array | None, eps: float, offset: float = 0
     return normed.astype(x.dtype) if weight is None else normed * weight
 
 
-def rope(x: mx.array, periods: mx.array, first_position: int) -> mx.array:
-    """`x` is (rows, heads, length, head_dim), and `periods` are positions per radian, for each rotated pair."""
+def rope(x: mx.array, periods: mx.array, offsets: mx.array | int) -> mx.array:
+    """`x` is (rows, heads, length, head_dim), and `offsets` are the first position of all rows or of each.
+
+    `periods` are positions per radian, for each rotated pair.
+    """
     if fast_paths.enabled("mlx_rope"):
         return mx.fast.rope(
-            x, dims=2 * len(periods), traditional=False, base=None, scale=1.0, offset=first_position, freqs=periods
+            x, dims=2 * len(periods), traditional=False, base=None, scale=1.0, offset=offsets, freqs=periods
         )
-    return rotate(x, mx.arange(first_position, first_position + x.shape[2])[:, None] / periods)
+    positions = mx.array(offsets).reshape(-1, 1, 1, 1) + mx.arange(x.shape[2])[:, None]
+    return rotate(x, positions / periods)
 
 
 def rotate(x: mx.array, angles: mx.array) -> mx.array:
@@ -56,9 +60,18 @@ def soft_capped(x: mx.array, cap: float | None) -> mx.array:
 
 
 def causal_attention(
-    q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None, soft_cap: float | None = None
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None = None,
+    key_mask: mx.array | None = None,
 ) -> mx.array:
-    """Of (rows, heads, length, head_dim). The queries are those of the last positions."""
+    """Of (rows, heads, length, head_dim). The queries are those of the last positions.
+
+    With one query in each row, `key_mask` may say which keys it sees instead, as (rows, 1, 1, keys).
+    """
     rows, heads, queries, head_dim = q.shape
     _, kv_heads, keys, _ = k.shape
     if window is None or keys <= window:  # a window that hides nothing must not cost the fused backward pass
@@ -66,12 +79,16 @@ def causal_attention(
     # A CPU's exponentials are too slow to compute twice, and MLX's operator does not give out its probabilities.
     keeps_probabilities = is_keeping() and not on_gpu()
     if not soft_cap and not keeps_probabilities and fast_paths.enabled("mlx_attention"):
+        if key_mask is not None:
+            return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=key_mask)
         return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal", window_size=window)
 
     distance = mx.arange(keys - queries, keys)[:, None] - mx.arange(keys)
     visible = distance >= 0
     if window != NO_WINDOW:
         visible = visible & (distance < window)
+    if key_mask is not None:
+        visible = key_mask[:, None]
     grouped_q = (q * scale).reshape(rows, kv_heads, heads // kv_heads, queries, head_dim)
 
     def scores(q: mx.array, k: mx.array) -> mx.array:

@@ -1,71 +1,104 @@
-"""The Generation protocol on MLX."""
+"""The BatchGeneration and Generation protocols on MLX."""
 
-import copy
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import numpy as np
 
 from homespun.backends.batch_generation import Feed
-from homespun.backends.engine import ExecutionConfig, Tower
 from homespun.backends.mlx.arrays import to_numpy
-from homespun.backends.mlx.decoder import Decoder
 from homespun.backends.mlx.images import BatchImages
-from homespun.backends.mlx.model import Model, Weights
-from homespun.backends.mlx.offloading import OffloadedDecoder
-from homespun.backends.sampling import Draw, Sampled, SamplingOps, choose_token, choose_tokens
+from homespun.backends.mlx.model import Chunk, Weights
+from homespun.backends.sampling import Draw, Sampled, SamplingOps, choose_tokens
 from homespun.data.batching import Batch, Example, ImageRef
 from homespun.storage.safetensors_io import Array
+
+if TYPE_CHECKING:
+    from homespun.backends.mlx.engine import MlxEngine
 
 OPS = SamplingOps(xp=mx, sort=mx.sort, to_device=mx.array)
 
 
-class MlxGeneration:
-    """One sequence. Its cache holds its keys, values and position, so any number can be open on one engine."""
-
-    def __init__(
-        self, model: Model | OffloadedDecoder, weights: Weights, execution: ExecutionConfig, tower: Tower | None
-    ) -> None:
-        self.model = model
-        self.weights = weights
-        self.execution = execution
-        self.tower = tower
-        self.cache = model.new_cache(execution)
-
-    def extend(self, tokens: list[int], image_refs: Sequence[ImageRef] = ()) -> Array:
-        return to_numpy(self._next_logits(tokens, image_refs))
-
-    def sample(self, tokens: list[int], draw: Draw, image_refs: Sequence[ImageRef] = ()) -> int:
-        return choose_token(OPS, self._next_logits(tokens, image_refs), draw).item()
-
-    def _next_logits(self, tokens: list[int], image_refs: Sequence[ImageRef]) -> mx.array:
-        if not image_refs:
-            return self.model.next_logits(self.weights, tokens, self.cache)
-        assert self.tower and isinstance(self.model, Decoder | OffloadedDecoder)
-        token_ids = np.array(tokens)
-        batch = Batch.of([Example(inputs=token_ids, targets=token_ids, image_refs=tuple(image_refs))])
-        features = self.tower.features(image_refs, self.execution)
-        images = BatchImages(self.model.config, batch, features, earlier_tokens=len(self.cache.tokens))
-        return self.model.next_logits(self.weights, tokens, self.cache, images)
-
-
 class MlxBatchGeneration:
-    """Implements the BatchGeneration protocol, a sequence at a time."""
+    """It owns its cache, so any number can be open on one engine."""
 
-    def __init__(self, start: Callable[[], MlxGeneration], slots: int) -> None:
-        self.start = start
-        self.sequences = [start() for _ in range(slots)]
+    def __init__(self, engine: "MlxEngine", slots: int, capacity: int) -> None:
+        self.engine = engine
+        self.capacity = capacity
+        self.cache = engine.model.new_cache(engine.execution, slots, capacity)
+        self.lengths = [0] * slots
+        self._weights: dict[int, Weights] = {}  # under the engine's `weights_version`
 
     def step(self, feeds: Sequence[Feed]) -> list[list[Sampled]]:
-        results = []
+        drawing = sorted((feed for feed in feeds if feed.draws), key=lambda feed: feed.slot)
+        logits = self.next_logits(feeds, [feed.slot for feed in drawing])
+        sampled = {}
+        if logits is not None:
+            chosen = choose_tokens(OPS, logits, [feed.draws for feed in drawing])
+            sampled = {feed.slot: own for feed, own in zip(drawing, chosen, strict=True)}
+        return [sampled.get(feed.slot, []) for feed in feeds]
+
+    def next_logits(self, feeds: Sequence[Feed], wanted: Sequence[int]) -> mx.array | None:
+        """Append the feeds, and start computing the float32 logits of the `wanted` slots, if there are any."""
+        if not feeds:
+            return None
+        chunks = list(map(self._chunk, feeds))
         for feed in feeds:
-            logits = self.sequences[feed.slot]._next_logits(feed.tokens, feed.image_refs)
-            mx.eval(logits)
-            results += choose_tokens(OPS, logits[None], [feed.draws]) if feed.draws else [[]]
-        return results
+            self.lengths[feed.slot] += len(feed.tokens)
+        engine = self.engine
+        model = engine.offloaded if engine.execution.offload.streams_weights else engine.model
+        logits = model.next_logits(self._current_weights(), chunks, wanted, self.cache)
+        # The logits do not need all of the cache, which would stay unevaluated and hold the prompts' activations.
+        if logits is None:
+            mx.eval(self.cache.arrays())
+        else:
+            mx.async_eval(logits, self.cache.arrays())
+        return logits
 
     def copy(self, source: int, target: int) -> None:
-        self.sequences[target].cache = copy.deepcopy(self.sequences[source].cache)
+        self.cache.copy(source, target)
+        self.lengths[target] = self.lengths[source]
 
     def release(self, slot: int) -> None:
-        self.sequences[slot] = self.start()
+        self.cache.release(slot)
+        self.lengths[slot] = 0
+        if not any(self.lengths):
+            self._weights = {}  # or an optimizer's step could not overwrite them
+
+    def _current_weights(self) -> Weights:
+        """Adapters are cast and unstacked once for each step of training, and not for each token."""
+        version = self.engine.weights_version
+        if version not in self._weights:
+            self._weights = {version: self.engine.weights}
+        return self._weights[version]
+
+    def _chunk(self, feed: Feed) -> Chunk:
+        earlier_tokens = self.lengths[feed.slot]
+        if earlier_tokens + len(feed.tokens) > self.capacity:  # MLX does not check the bounds of a write
+            raise ValueError(f"Slot {feed.slot} has room for only {self.capacity} tokens.")
+        if not feed.image_refs:
+            return Chunk(feed.slot, feed.tokens)
+        engine = self.engine
+        assert engine.tower
+        token_ids = np.array(feed.tokens)
+        batch = Batch.of([Example(inputs=token_ids, targets=token_ids, image_refs=tuple(feed.image_refs))])
+        features = engine.tower.features(feed.image_refs, engine.execution)
+        return Chunk(feed.slot, feed.tokens, BatchImages(engine.model_spec.config, batch, features, earlier_tokens))
+
+
+class MlxGeneration:
+    """One sequence of any length."""
+
+    def __init__(self, engine: "MlxEngine") -> None:
+        self.batch = MlxBatchGeneration(engine, slots=1, capacity=sys.maxsize)
+
+    def extend(self, tokens: list[int], image_refs: Sequence[ImageRef] = ()) -> Array:
+        logits = self.batch.next_logits([Feed(0, tokens, image_refs=image_refs)], wanted=[0])
+        assert logits is not None
+        return to_numpy(logits[0])
+
+    def sample(self, tokens: list[int], draw: Draw, image_refs: Sequence[ImageRef] = ()) -> int:
+        [[sampled]] = self.batch.step([Feed(0, tokens, [draw], image_refs)])
+        return sampled.token

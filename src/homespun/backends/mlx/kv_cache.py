@@ -1,89 +1,116 @@
-"""What our decoder remembers of a sequence during generation."""
+"""What one layer of our decoder remembers of the sequences that are being generated."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
-from homespun.backends.engine import ExecutionConfig
-from homespun.backends.mlx.block_attention import mask_specs
-from homespun.model.architecture import ModelConfig
-from homespun.model.block_mask import BlockMask, History
+from homespun.backends.mlx.batched_states import BatchedStates
+from homespun.backends.mlx.feeds import FeedGroup, Feeds
 
 MIN_CAPACITY = 256  # tokens, which is enough for a short answer never to copy its cache
 
 
 class KeyValueCache:
-    """One layer's keys and values. Its capacity doubles, so that a new token seldom copies them."""
+    """An attention layer's keys and values, with a row for each slot. Under a window, each row is a ring.
 
-    def __init__(self) -> None:
-        self.length = 0
-        self.keys: mx.array | None = None  # (1, kv_heads, capacity, head_dim), as are the values
-        self.values: mx.array | None = None
+    MLX writes in place only to an array that nothing else holds, and a GPU holds what it reads until its work ends.
+    So a forward pass writes once, before it reads, and no view of the cache outlives the pass.
+    """
 
-    def extend(self, k: mx.array, v: mx.array) -> None:
-        self.keys = _write(self.keys, k, self.length)
-        self.values = _write(self.values, v, self.length)
-        self.length += k.shape[2]
+    def __init__(self, slots: int, capacity: int, window: int | None) -> None:
+        self.window = window
+        self.max_rows = slots
+        self.max_length = min(capacity, window or capacity)
+        self.buffers: list[mx.array] = []  # the keys and the values, each (rows, kv_heads, length, head_dim)
 
-    def contents(self) -> tuple[mx.array, mx.array]:
-        assert self.keys is not None and self.values is not None
-        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+    def extend(self, k: mx.array, v: mx.array, feeds: Feeds) -> list[mx.array]:
+        """Store the new (1, tokens, kv_heads, head_dim). Returns the keys and the values of each group in turn.
+
+        Those are (the group's span, kv_heads, keys, head_dim). A chunk's are in order, and end with its own.
+        """
+        if not self.buffers:
+            self.buffers = [mx.zeros((0, new.shape[2], 0, new.shape[3]), new.dtype) for new in (k, v)]
+        self._grow(max(feeds.slots) + 1, max(group.end for group in feeds.groups))
+        wrapping = {
+            index: [self._after_past(buffer, feeds.split(new)[index], group) for buffer, new in self._beside(k, v)]
+            for index, group in enumerate(feeds.groups)
+            if self.window and group.length > 1 and group.end > self.window
+        }
+
+        tokens, indices = feeds.cache_writes(k.shape[2], self.window)
+        for buffer, new in self._beside(k, v):
+            buffer[indices] = new.squeeze(0) if tokens is None else new.squeeze(0)[tokens]
+
+        visible = []
+        for index, group in enumerate(feeds.groups):
+            visible += wrapping.get(index) or [buffer[group.span, :, : group.end] for buffer in self.buffers]
+        return visible
+
+    def read(self, slot: int, length: int) -> list[mx.array]:
+        """A copy of the slot's first tokens, which does not hold the buffers once it is evaluated."""
+        return [mx.take(buffer[:, :, :length], mx.array([slot]), 0) for buffer in self.buffers]
+
+    def write(self, slot: int, contents: Sequence[mx.array]) -> None:
+        length = contents[0].shape[2]
+        self._grow(slot + 1, length)
+        for buffer, new in self._beside(*contents):
+            buffer[slot : slot + 1, :, :length] = new
+
+    def erase(self, slot: int, length: int) -> None:
+        """A mask gives the next sequence's unfilled places a weight of zero, which would not hide a NaN."""
+        for buffer in self.buffers:
+            buffer[slot : slot + 1, :, :length] = 0
+
+    def arrays(self) -> list[mx.array]:
+        return self.buffers
+
+    def _beside(self, *new: mx.array) -> list[tuple[mx.array, mx.array]]:
+        return list(zip(self.buffers, new, strict=True))
+
+    def _grow(self, rows: int, length: int) -> None:
+        """To twice what is needed, so that it seldom has to be copied."""
+        old_rows, _, old_length, _ = self.buffers[0].shape
+        more_rows = min(self.max_rows, 2 * rows - 1) - old_rows if rows > old_rows else 0
+        more_length = min(self.max_length, max(MIN_CAPACITY, 2 * length)) - old_length if length > old_length else 0
+        if more_rows or more_length:
+            padding = [(0, more_rows), (0, 0), (0, more_length), (0, 0)]
+            self.buffers = [mx.pad(buffer, padding) for buffer in self.buffers]
+
+    def _after_past(self, buffer: mx.array, chunk: mx.array, group: FeedGroup) -> mx.array:
+        """A chunk that goes round the ring overwrites what its first tokens must see, so that is read beforehand."""
+        assert self.window
+        [start] = group.starts
+        chunk = chunk.swapaxes(1, 2)
+        places = np.arange(max(start - self.window + 1, 0), start) % self.window
+        return mx.concatenate([mx.take(buffer[group.span], mx.array(places), 2), chunk], 2) if len(places) else chunk
 
 
 class RecurrentState:
-    """What a gated delta layer or a short convolution remembers. None stands for zeros."""
+    """What a gated delta layer or a short convolution remembers of a batch. None stands for zeros."""
 
+    def __init__(self, conv_inputs: mx.array | None = None, matrices: mx.array | None = None) -> None:
+        self.conv_inputs = conv_inputs  # (rows, taps - 1, channels): the last ones
+        self.matrices = matrices  # the delta rule's: (rows, value_heads, value_dim, key_dim), in float32
+
+    def arrays(self) -> list[mx.array]:
+        return [array for array in (self.conv_inputs, self.matrices) if array is not None]
+
+    def take(self, rows: list[int]) -> "RecurrentState":
+        return RecurrentState(*(array[mx.array(rows)] for array in self.arrays()))
+
+    @staticmethod
+    def join(states: Sequence["RecurrentState"]) -> "RecurrentState":
+        by_kind = zip(*(state.arrays() for state in states), strict=True)
+        return RecurrentState(*(mx.concatenate(list(arrays)) for arrays in by_kind))
+
+
+class RecurrentCache(BatchedStates[RecurrentState]):
     def __init__(self) -> None:
-        self.conv_inputs: mx.array | None = None  # (1, taps - 1, channels): the last ones
-        self.matrices: mx.array | None = None  # the delta rule's: (1, value_heads, value_dim, key_dim), in float32
+        super().__init__(RecurrentState, RecurrentState.join, RecurrentState.take)
+
+    def arrays(self) -> list[mx.array]:
+        return [array for state in self.by_slots.values() for array in state.arrays()]
 
 
-LayerCache = KeyValueCache | RecurrentState
-
-
-class DecoderCache:
-    """Every layer's cache, and the tokens so far."""
-
-    def __init__(self, config: ModelConfig, execution: ExecutionConfig) -> None:
-        self.config = config
-        self.mlp_tile = execution.mlp_tile
-        self.mask_specs = mask_specs(config, execution)
-        self.histories = {spec: History(spec.pattern, spec.heads, spec.block) for spec in set(self.mask_specs) if spec}
-        self.clear()
-
-    def clear(self) -> None:
-        self.tokens: list[int] = []
-        self.next_position = 0  # less than the number of tokens under M-RoPE, where an image takes fewer positions
-        self.layers: list[LayerCache] = []
-        for layer in self.config.layers:
-            if layer.attention is None:
-                self.layers.append(RecurrentState())
-            elif layer.attention.kv_source is None:
-                self.layers.append(KeyValueCache())
-            else:
-                self.layers.append(self.layers[layer.attention.kv_source])
-
-    def add_tokens(self, tokens: list[int]) -> tuple[BlockMask | None, ...]:
-        """Record the tokens that are about to be computed, and return their `ForwardOptions.block_masks`."""
-        masks = {spec: history.extend(tokens, len(self.tokens)) for spec, history in self.histories.items()}
-        self.tokens += tokens
-        if len(tokens) == 1 and not self.config.pattern:  # one query has too few scores for blocks to save anything
-            return ()
-        return tuple(masks[spec] if spec else None for spec in self.mask_specs)
-
-
-def recurrent_arrays(layers: Sequence[LayerCache]) -> list[mx.array]:
-    states = [layer for layer in layers if isinstance(layer, RecurrentState)]
-    return [array for state in states for array in (state.conv_inputs, state.matrices) if array is not None]
-
-
-def _write(buffer: mx.array | None, new: mx.array, start: int) -> mx.array:
-    """The buffer with `new` at position `start`, grown first if it is too short."""
-    rows, kv_heads, count, head_dim = new.shape
-    end = start + count
-    if buffer is None or buffer.shape[2] < end:
-        capacity = max(MIN_CAPACITY, 2 * end)
-        empty = mx.zeros((rows, kv_heads, capacity - start, head_dim), new.dtype)
-        buffer = empty if buffer is None else mx.concatenate([buffer[:, :, :start], empty], 2)
-    buffer[:, :, start:end] = new
-    return buffer
+LayerCache = KeyValueCache | RecurrentCache

@@ -9,7 +9,7 @@ import mlx.core as mx
 from homespun.backends.mlx import experts, fused
 from homespun.backends.mlx.attention import Attention, KeysAndValues
 from homespun.backends.mlx.block_attention import BlockSparseAttention
-from homespun.backends.mlx.kv_cache import KeyValueCache, LayerCache, RecurrentState
+from homespun.backends.mlx.kv_cache import KeyValueCache, LayerCache, RecurrentCache
 from homespun.backends.mlx.linear import Module, matmul, project, trained_parts
 from homespun.backends.mlx.offload_costs import keeps_mlp_output
 from homespun.backends.mlx.recurrent import gated_delta, short_conv
@@ -68,7 +68,7 @@ class DecoderLayer:
         normed = self._norm(x, weights["mixer_norm"]).astype(self.dtype)
         keys_and_values: KeysAndValues = []
         if self.attention:
-            assert not isinstance(cache, RecurrentState)
+            assert not isinstance(cache, RecurrentCache)
             mixed, keys_and_values = self.attention(
                 normed, weights, noise, shared, sequences, positions, blockwise, cache
             )
@@ -124,12 +124,12 @@ class DecoderLayer:
         weights: LayerWeights,
         noise: mx.array | None,
         sequences: Sequences,
-        state: RecurrentState | None,
+        cache: RecurrentCache | None,
     ) -> mx.array:
         mixer = self.config.mixer
         if isinstance(mixer, GatedDeltaConfig):
-            return gated_delta(x, weights, mixer, self.config.norm_eps, self.lora, noise, sequences, state)
-        return short_conv(x, weights, self.lora, noise, sequences, state)
+            return gated_delta(x, weights, mixer, self.config.norm_eps, self.lora, noise, sequences, cache)
+        return short_conv(x, weights, self.lora, noise, sequences, cache)
 
     def _feed_forward(
         self, x: mx.array, weights: LayerWeights, noise: mx.array | None, on_routing: experts.RoutingHook | None

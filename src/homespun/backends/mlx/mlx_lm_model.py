@@ -4,27 +4,35 @@ Weights keep their checkpoint names. mlx-lm converts those to its own with the m
 operations. So for trained weights the conversion runs inside each forward pass, and gradients flow back through it.
 """
 
+import logging
 import re
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_unflatten
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import _get_classes
 
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.mlx.arrays import to_numpy
+from homespun.backends.mlx.feeds import rows_of
 from homespun.backends.mlx.loss import logits_of
+from homespun.backends.mlx.mlx_lm_cache import MlxLmCache
 from homespun.backends.mlx.mlx_lm_modules import CheckpointedLayer, ForwardState, GemmaMlp, Projection, UntiedHead
-from homespun.backends.mlx.model import ForwardOptions, ModelOutput, Weights, add_by_name
+from homespun.backends.mlx.model import Chunk, ForwardOptions, ModelOutput, Weights, add_by_name
 from homespun.errors import InputError
 from homespun.model.architecture import ModelConfig
 from homespun.model.hf_info import logit_rule
 from homespun.model.mlx_lm_config import config_for_mlx_lm
 from homespun.model.spec import ModelSpec
 
+log = logging.getLogger(__name__)
+
 USE_PYTORCH = "Run it on PyTorch, with --device mps on a Mac or --device cpu."
+# How far a batch's hidden states may be from those of each sequence alone, relative to their norm.
+BATCH_TOLERANCE = {2: 0.05, 4: 1e-3}  # by the bytes of the precision
 
 
 class MlxLmModel:
@@ -64,16 +72,55 @@ class MlxLmModel:
     def add_gradients(self, grads: Weights, input_grads: Weights, tokens: mx.array) -> Weights:
         return add_by_name(grads, input_grads)
 
-    def new_cache(self, execution: ExecutionConfig) -> list[Any]:
-        return make_prompt_cache(self.model)
+    def new_cache(self, execution: ExecutionConfig, slots: int, capacity: int) -> MlxLmCache:
+        return MlxLmCache(self.model)
 
-    def next_logits(self, weights: Weights, tokens: list[int], cache: list[Any]) -> mx.array:
+    def next_logits(
+        self, weights: Weights, chunks: Sequence[Chunk], wanted: Sequence[int], cache: MlxLmCache
+    ) -> mx.array | None:
+        """The sequences that gain one token are a batch. mlx-lm cannot pack, so each prompt has a pass of its own."""
         self._set_training(False)
         self.state.noise = None
         self.state.recomputed = range(0)
         self._set_weights(weights)
-        output = self._output(self.model(mx.array([tokens]), cache=cache), positions=mx.array([-1]))
-        return logits_of(output.hidden, output.head, output.softcap)[0]
+
+        chunks = sorted(chunks, key=lambda chunk: chunk.slot)
+        decoding = [chunk for chunk in chunks if len(chunk.tokens) == 1 and cache.holds(chunk.slot)]
+        if len(decoding) > 1 and self._decodes_batches:
+            batches = [[chunk] for chunk in chunks if chunk not in decoding] + [decoding]
+        else:
+            batches = [[chunk] for chunk in chunks]
+        outputs = [self._extend(batch, cache) for batch in batches]
+        if not wanted:
+            return None
+        slots = [chunk.slot for batch in batches for chunk in batch]
+        hidden = rows_of(wanted, slots, [output.hidden for output in outputs])
+        return logits_of(hidden, outputs[0].head, outputs[0].softcap)
+
+    def _extend(self, batch: Sequence[Chunk], cache: MlxLmCache) -> ModelOutput:
+        """For the last token of each chunk. They have one length."""
+        tokens = mx.array([chunk.tokens for chunk in batch])
+        rows, length = tokens.shape
+        layer_caches = cache.of(tuple(chunk.slot for chunk in batch)).layers
+        return self._output(self.model(tokens, cache=layer_caches), mx.arange(length - 1, rows * length, length))
+
+    @cached_property
+    def _decodes_batches(self) -> bool:
+        """Some of mlx-lm's models have no batch cache, or ignore its padding. Two short sequences show that."""
+        cache = MlxLmCache(self.model)
+        for slot, prompt in enumerate([[11, 12], list(range(20, 32))]):
+            self._extend([Chunk(slot, prompt)], cache)
+            cache.copy(slot, slot + 2)
+        alone = mx.concatenate([self._extend([Chunk(slot, [40])], cache).hidden for slot in (2, 3)]).astype(mx.float32)
+        try:
+            together = self._extend([Chunk(slot, [40]) for slot in (0, 1)], cache).hidden
+            for slot in (0, 1):
+                cache.release(slot)
+        except (AttributeError, TypeError, ValueError, IndexError, NotImplementedError) as error:
+            log.debug("mlx-lm's model cannot decode a batch: %s", error)
+            return False
+        errors = mx.linalg.norm(together - alone, axis=-1) / mx.linalg.norm(alone, axis=-1)
+        return bool(errors.max() <= BATCH_TOLERANCE[self.dtype.size])
 
     def _set_training(self, training: bool) -> None:
         """Outside training mode, some models use Metal kernels that have no gradient. Their dropout stays off."""

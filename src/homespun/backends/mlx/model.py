@@ -1,5 +1,6 @@
 """What the engine asks of a model. Our decoder and mlx-lm's models both answer to this."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
@@ -37,6 +38,25 @@ class ModelOutput(NamedTuple):
     softcap: float | None = None
 
 
+class Chunk(NamedTuple):
+    """The tokens that one sequence gains in generation."""
+
+    slot: int
+    tokens: list[int]
+    images: BatchImages | None = None
+
+
+class Cache(Protocol):
+    """All that a model remembers of the sequences that it generates. The first two are as in BatchGeneration."""
+
+    def copy(self, source: int, target: int) -> None: ...
+
+    def release(self, slot: int) -> None: ...
+
+    def arrays(self) -> list[mx.array]:
+        """What must be evaluated after a forward pass."""
+
+
 class Model(Protocol):
     """A model is a function of weights that the engine holds, so that MLX can differentiate and compile it."""
 
@@ -54,11 +74,16 @@ class Model(Protocol):
     def add_gradients(self, grads: Weights, input_grads: Weights, tokens: mx.array) -> Weights:
         """`grads` plus what follows from the gradients of `differentiable_inputs`. A missing sum counts as 0."""
 
-    def new_cache(self, execution: ExecutionConfig) -> Any:
-        """All that the model remembers of one generation, empty. Only `next_logits` looks inside."""
+    def new_cache(self, execution: ExecutionConfig, slots: int, capacity: int) -> Cache:
+        """With all its slots empty."""
 
-    def next_logits(self, weights: Weights, tokens: list[int], cache: Any) -> mx.array:
-        """Add the tokens to the cache, and return the float32 logits of the next one: (vocab_size,)."""
+    def next_logits(
+        self, weights: Weights, chunks: Sequence[Chunk], wanted: Sequence[int], cache: Any
+    ) -> mx.array | None:
+        """Add the chunks to the model's own cache, and return the float32 logits of the `wanted` slots' next tokens.
+
+        They are (wanted, vocab_size), or None if none is wanted.
+        """
 
 
 def add_by_name(sums: Weights, terms: Weights) -> Weights:

@@ -10,9 +10,9 @@ from homespun.backends.mlx.arrays import shared_buffer
 from homespun.backends.mlx.by_layer import ByLayer
 from homespun.backends.mlx.checkpointing import Tree
 from homespun.backends.mlx.decoder import Decoder, DecoderPass
-from homespun.backends.mlx.images import BatchImages
-from homespun.backends.mlx.kv_cache import DecoderCache
-from homespun.backends.mlx.model import Weights
+from homespun.backends.mlx.decoder_cache import DecoderCache
+from homespun.backends.mlx.feeds import rows_of
+from homespun.backends.mlx.model import Cache, Chunk, Weights
 from homespun.backends.mlx.stash import Stash
 from homespun.backends.mlx.streaming import StreamedWeights
 from homespun.offload.activation_file import ActivationFile
@@ -23,7 +23,6 @@ class OffloadedDecoder:
 
     def __init__(self, decoder: Decoder, streamed: StreamedWeights, submit: Callable[[Tree], None]) -> None:
         self.decoder = decoder
-        self.config = decoder.config
         self.streamed = streamed
         self.submit = submit
         self._file: ActivationFile | None = None
@@ -48,14 +47,19 @@ class OffloadedDecoder:
             if file:
                 file.clear()
 
-    def new_cache(self, execution: ExecutionConfig) -> DecoderCache:
-        return self.decoder.new_cache(execution)
-
     def next_logits(
-        self, weights: Weights, tokens: list[int], cache: DecoderCache, images: BatchImages | None = None
-    ) -> mx.array:
-        with self.by_layer([self.decoder.next_pass(tokens, cache, images)], weights, ExecutionConfig()) as run:
-            return self.decoder.soft_capped(run.last_logits())
+        self, weights: Weights, chunks: Sequence[Chunk], wanted: Sequence[int], cache: Cache
+    ) -> mx.array | None:
+        assert isinstance(cache, DecoderCache)
+        inputs = cache.add(chunks)
+        passes = [DecoderPass(self.decoder, own.tokens, None, own.options, own.feeds, cache.layers) for own in inputs]
+        with self.by_layer(passes, weights, ExecutionConfig()) as run:
+            run.forward()
+            if not wanted:
+                return None
+            slots = [slot for own in inputs for slot in own.feeds.slots]
+            last_tokens = [own.feeds.last_tokens(x) for own, x in zip(inputs, run.last_outputs(), strict=True)]
+            return self.decoder.soft_capped(run.logits(rows_of(wanted, slots, last_tokens)))
 
     def take_wait(self) -> float:
         """The seconds spent waiting for the disk since the last call."""

@@ -1,5 +1,6 @@
 """The mixers whose memory of a sequence has a fixed size: Gated DeltaNet, and LFM2's short convolution."""
 
+from collections.abc import Callable
 from functools import partial
 
 import mlx.core as mx
@@ -8,7 +9,8 @@ from homespun.backends.mlx import fused
 from homespun.backends.mlx.checkpointing import kept
 from homespun.backends.mlx.convolution import causal_conv
 from homespun.backends.mlx.delta_rule import delta_rule
-from homespun.backends.mlx.kv_cache import RecurrentState
+from homespun.backends.mlx.feeds import Feeds
+from homespun.backends.mlx.kv_cache import RecurrentCache, RecurrentState
 from homespun.backends.mlx.linear import Module, project
 from homespun.backends.mlx.sequences import Sequences
 from homespun.model.layers import GatedDeltaConfig
@@ -25,21 +27,21 @@ def gated_delta(
     lora: LoraConfig | None,
     noise: mx.array | None,
     sequences: Sequences,
-    state: RecurrentState | None,
+    cache: RecurrentCache | None,
 ) -> mx.array:
-    """From and to (rows, length, width). `state` is for generation, and is updated in place."""
+    """From and to (rows, length, width). `cache` is for generation, and is updated in place."""
     qkv, z, b, a = (project(x, layer[f"in_proj_{name}"], lora, noise) for name in ("qkv", "z", "b", "a"))
     beta = mx.sigmoid(b.astype(mx.float32))
     decay = {name: array.astype(mx.float32) for name, array in layer["delta_decay"].items()}
     log_decay = -mx.exp(decay["A_log"]) * mx.logaddexp(a.astype(mx.float32) + decay["dt_bias"], 0)
 
     def mix(qkv: mx.array, log_decay: mx.array, beta: mx.array, conv: Module) -> mx.array:
-        return sequences.apply(
-            partial(_convolve_and_recur, conv=conv, config=config, state=state), qkv, log_decay, beta
+        return _by_sequence(
+            partial(_convolve_and_recur, conv=conv, config=config), sequences, cache, qkv, log_decay, beta
         )
 
     # This part is a small share of the layer's arithmetic, and would be most of what it keeps for the backward pass.
-    run = mix if state else mx.checkpoint(mix)
+    run = mix if cache else mx.checkpoint(mix)
     mixed = kept(run, qkv, log_decay, beta, layer["delta_conv"], replayed_as=mix)  # (rows, length, heads, value_dim)
     normed = fused.rms_norm(mixed, layer["delta_norm"]["weight"], norm_eps).astype(x.dtype)
     return project(fused.swiglu(z, normed.flatten(2)), layer["delta_out_proj"], lora, noise)
@@ -51,12 +53,23 @@ def short_conv(
     lora: LoraConfig | None,
     noise: mx.array | None,
     sequences: Sequences,
-    state: RecurrentState | None,
+    cache: RecurrentCache | None,
 ) -> mx.array:
-    """From and to (rows, length, width). `state` is for generation, and is updated in place."""
+    """From and to (rows, length, width). `cache` is for generation, and is updated in place."""
     input_gate, output_gate, values = mx.split(project(x, layer["conv_in_proj"], lora, noise), 3, -1)
-    convolved = sequences.apply(partial(causal_conv, module=layer["conv"], state=state), input_gate * values)
+    convolved = _by_sequence(partial(causal_conv, module=layer["conv"]), sequences, cache, input_gate * values)
     return project(output_gate * convolved, layer["conv_out_proj"], lora, noise)
+
+
+def _by_sequence(
+    mix: Callable[..., mx.array], sequences: Sequences, cache: RecurrentCache | None, *arrays: mx.array
+) -> mx.array:
+    """`mix` gets arrays with one sequence in each row, and those sequences' `state`."""
+    if cache is None:
+        return sequences.apply(partial(mix, state=None), *arrays)
+    assert isinstance(sequences, Feeds)
+    by_group = zip(sequences.groups, *map(sequences.split, arrays), strict=True)
+    return sequences.join(mix(*own, state=cache.of(group.slots)) for group, *own in by_group)
 
 
 def _convolve_and_recur(

@@ -1,6 +1,7 @@
 """Rotary position embeddings on MLX: the fused operator wherever positions simply count along a row."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
@@ -22,7 +23,7 @@ class Positions:
 
     lengths: tuple[int, ...]  # of the sequences, with their padding
     rows: int
-    first: int = 0  # in generation, the position of the first token
+    firsts: tuple[int, ...] = ()  # in generation, the position of each sequence's first token
     long: tuple[bool, ...] = ()  # for each sequence, whether it takes LongRoPE's long factors; empty if none does
     images: BatchImages | None = None
 
@@ -31,12 +32,19 @@ class Positions:
         """(tokens, frequencies), where there are images whose tokens count rows and columns."""
         if self.images is None or self.images.mrope_positions is None:
             return None
-        return self.first + self.images.mrope_positions
+        [first] = self.firsts or [0]  # in generation, a sequence with images has the pass to itself
+        return first + self.images.mrope_positions
 
     @property
     def of_tokens(self) -> Array:
         """(rows, length)."""
-        return self.first + np.concatenate([np.arange(length) for length in self.lengths]).reshape(self.rows, -1)
+        spans = zip(self.firsts or [0] * len(self.lengths), self.lengths, strict=True)
+        return np.concatenate([np.arange(first, first + length) for first, length in spans]).reshape(self.rows, -1)
+
+    @cached_property
+    def offsets(self) -> mx.array:
+        """The same as (tokens,), on the device."""
+        return mx.array(self.of_tokens.ravel().astype(np.int32))
 
 
 def longrope_context(config: ModelConfig) -> int | None:
@@ -69,16 +77,20 @@ class Rotary:
         """Whether `rotate_rows` can be used, which has one set of frequencies for all the sequences."""
         return len(set(positions.long)) <= 1 and positions.mrope is None
 
-    def rotate_rows(self, x: mx.array, positions: Positions) -> mx.array:
-        """Of (rows, heads, length, head_dim), with one sequence in each row."""
+    def rotate_rows(self, x: mx.array, positions: Positions, offsets: mx.array | int = 0) -> mx.array:
+        """Of (rows, heads, length, head_dim), where the positions count along each row from its offset."""
         if self.config.rope is None:
             return x
-        return self._with_gain(fused.rope(x, self.periods[any(positions.long)], positions.first))
+        return self._with_gain(fused.rope(x, self.periods[any(positions.long)], offsets))
 
     def rotate_tokens(self, x: mx.array, sequences: Sequences, positions: Positions) -> mx.array:
         """Of (rows, length, heads, head_dim), where a row may hold several sequences."""
         if self.config.rope is None:
             return x
+        if self.counts_along_rows(positions) and positions.firsts:  # as a row for each token, any feeds take one kernel
+            return self.rotate_rows(x.reshape(-1, x.shape[2], 1, x.shape[3]), positions, positions.offsets).reshape(
+                x.shape
+            )
         if self.counts_along_rows(positions):
             return sequences.apply(lambda rows: self.rotate_rows(rows.swapaxes(1, 2), positions).swapaxes(1, 2), x)
         if (mrope := positions.mrope) is not None:
