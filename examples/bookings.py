@@ -9,9 +9,10 @@ import csv
 import json
 import random
 
-NAMES = """Abel Bianca Carlos Dina Edgar Freya Gil Helga Idris Jana Kasper Leila Marco Nora Oscar Petra Rafael Sana Theo
-Ulla Vera Walter Yara Zeke""".split()
-PARTS = "chain brake saddle pedal bell tyre light spoke basket fork crank mirror rack stand hub cable".split()
+NAMES = "Abel Bianca Carlos Dina Edgar Freya Gil Helga Idris Jana Kasper Leila Marco Nora Oscar Petra"
+PARTS = "chain brake saddle pedal bell tyre light spoke basket fork"
+TEST_NAMES = "Rafael Sana Theo Ulla Vera Walter Yara Zeke"
+TEST_PARTS = "crank mirror rack stand hub cable"
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"]
 MESSAGES = [
     "Hi, it's {name}. My {part} broke. Can I come on {day}?",
@@ -31,9 +32,8 @@ def write(path, count, names, parts):
             name, part, day = rng.choice(names), rng.choice(parts), rng.choice(DAYS)
             message = rng.choice(MESSAGES).format(name=name, part=part, day=day)
             sheet.writerow([message, json.dumps({"name": name, "part": part, "day": day[:3]})])
-    print(f"Wrote {count} rows to {path}")
 
 
 if __name__ == "__main__":
-    write("bookings.csv", 80, NAMES[:16], PARTS[:10])
-    write("bookings-test.csv", 30, NAMES[16:], PARTS[10:])
+    write("bookings.csv", 80, NAMES.split(), PARTS.split())
+    write("bookings-test.csv", 30, TEST_NAMES.split(), TEST_PARTS.split())
