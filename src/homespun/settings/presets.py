@@ -45,8 +45,9 @@ LENGTH_DEPENDENT = ("batch_size", *MUON_DECAYS)
 # The length assumed for a run in minutes. People choose a model to suit their machine, so one figure serves for all.
 TOKENS_PER_MINUTE = 300_000
 
-# A fine-tune repeats little data until it has taken about this many steps. benchmarks/small_data.py has the sweep.
+# With little data, the number of steps decides what a fine-tune learns. benchmarks/small_data.py has the sweep.
 ENOUGH_STEPS = 100
+SMALL_BATCH_SIZE = 4
 MAX_EPOCHS = 5
 
 
@@ -121,6 +122,11 @@ def finetuning_defaults(method: str, seq_len: int, optimizer: str | None) -> dic
 def finetuning_epochs(steps_per_epoch: int) -> int:
     """The length of a fine-tune for which none is given."""
     return min(math.ceil(ENOUGH_STEPS / steps_per_epoch), MAX_EPOCHS)
+
+
+def finetuning_batch_size(steps_per_epoch: int, batch_size: int) -> int:
+    """For a fine-tune with no length given. Smaller batches give more steps for the same work."""
+    return batch_size if steps_per_epoch >= ENOUGH_STEPS else min(batch_size, SMALL_BATCH_SIZE)
 
 
 def _muon_defaults(tokens: float) -> dict[str, float]:
