@@ -1,5 +1,6 @@
 """A run's clock: the learning rate, the end of the run, and when to validate and save."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +14,7 @@ OVERHEAD = 0.03  # the share of a run that validation may take by default, and l
 MIN_SECONDS_BETWEEN_SAVES = 30.0
 MIN_STEPS_BETWEEN_VALIDATIONS = 10
 MAX_VALIDATIONS = 50  # more would add nothing to a loss curve
+EPOCH_VALIDATIONS = 5  # a fine-tune that repeats its data is validated after up to this many of its epochs
 FORWARD_SHARE = 3  # a training step is about three times the work of a forward pass
 
 # Saving and training both take time in proportion to the model's size, so a save costs as much as training on a fixed
@@ -30,6 +32,12 @@ def default_eval_every(plan: DevicePlan, val_tokens: int) -> int:
     cost = validation_steps(plan, val_tokens + FORWARD_SHARE * SAVE_COST_IN_TOKENS[plan.device.kind])
     steps = max(cost / OVERHEAD, (plan.summary.steps or 0) / MAX_VALIDATIONS, MIN_STEPS_BETWEEN_VALIDATIONS)
     return int(float(f"{steps:.2g}"))  # two significant digits
+
+
+def eval_every_for_epochs(steps_per_epoch: int, steps: int) -> int:
+    """Whole epochs. Repeating data can overfit, and only a validation on the way leaves a better checkpoint."""
+    least = max(steps / EPOCH_VALIDATIONS, MIN_STEPS_BETWEEN_VALIDATIONS)
+    return steps_per_epoch * math.ceil(least / steps_per_epoch)
 
 
 class RunClock:

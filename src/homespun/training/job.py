@@ -22,7 +22,7 @@ from homespun.objectives.base import Objective
 from homespun.objectives.next_token import NextToken
 from homespun.optim.rules import Optimizer
 from homespun.runs.manifest import Lineage
-from homespun.settings.presets import LENGTH_DEPENDENT, finetuning_epochs, pretraining_defaults
+from homespun.settings.presets import LENGTH_DEPENDENT, finetuning_batch_size, finetuning_epochs, pretraining_defaults
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS
 from homespun.storage.safetensors_io import Array
@@ -133,7 +133,7 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
     # A run that goes on through its parent's data has its parent's length.
     fine_tunes = bool(spec.parent.manifest.base and spec.settings.data if spec.parent else spec.base)
     if fine_tunes and not resuming and spec.settings.given.keys().isdisjoint(LENGTH_SETTINGS):
-        config = config.replace(epochs=finetuning_epochs(train.steps_for_epochs(1, config.batch_size)))
+        config = _with_finetuning_length(spec, config, train)
 
     workload = _workload(config, model_spec).with_data(train, val)
     if config.epochs:
@@ -189,6 +189,14 @@ def _warn_of_few_steps(config: RunConfig, epochs: float, train: Dataset) -> None
         f"will learn little. It needs more epochs: --epochs {math.ceil(SUGGESTED_STEPS / steps_per_epoch)} gives about "
         f"{SUGGESTED_STEPS} steps. A smaller --batch-size gives more steps too."
     )
+
+
+def _with_finetuning_length(spec: JobSpec, config: RunConfig, train: Dataset) -> RunConfig:
+    """For a fine-tune with no length given. A continued run keeps its parent's batch size."""
+    batch_size = config.batch_size
+    if not (spec.parent or spec.settings.batch_size):
+        batch_size = finetuning_batch_size(train.steps_for_epochs(1, batch_size), batch_size)
+    return config.replace(batch_size=batch_size, epochs=finetuning_epochs(train.steps_for_epochs(1, batch_size)))
 
 
 def _defaults_for_length(spec: JobSpec, tokens: float) -> dict[str, Any]:
