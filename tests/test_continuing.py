@@ -156,6 +156,26 @@ def test_chats_that_an_ancestor_held_out_stay_so_and_those_it_trained_on_never_v
     assert len({*rows_of(third.train), *rows_of(third.val)}) == len(third.train) + len(third.val) == 90
 
 
+def test_held_out_chats_are_found_in_a_file_that_has_been_edited():
+    tune_on_orders(steps=1)
+    held_out = rows_of(stored_datasets(RunFolder.named("run")).val)
+    go_on(data=write_orders(numbers=range(45, -1, -1)), steps=1)
+    child = stored_datasets(RunFolder.named("child"))
+    assert sorted(rows_of(child.val)) == sorted(held_out)
+    assert len(child.train) == 46 - len(held_out) and set(rows_of(child.train)).isdisjoint(held_out)
+
+
+def test_rows_given_in_memory_outlive_the_parent():
+    write_model()
+    tune(data=[chat(f"The weaver {number}?", "spins wool.") for number in range(9)], steps=1)
+    go_on(name="unbroken")
+    interrupt(1, go_on)
+    shutil.rmtree("runs/run")
+    go_on()
+    assert_same_run("child", "unbroken")
+    assert go_on("child", "grandchild", steps=1).steps == 1
+
+
 def test_text_that_the_parent_held_out_stays_so():
     train(steps=1)
     go_on(data=[write_corpus("more.jsonl", seed=1), "corpus.jsonl"], mix=[1, 1], steps=1)
@@ -187,7 +207,7 @@ def test_a_released_run_goes_on_with_the_batch_that_it_would_have_had(name, devi
     os.chdir("stored")
     expected = json.loads(Path("expected.json").read_text())[name]
     stopped_at = RunFolder.named(name).checkpoints.last().state.step
-    go_on(name, data=expected["settings"]["data"], steps=1, device=device)
+    go_on(name, steps=1, device=device)
     assert column("child") == pytest.approx([expected["losses"][stopped_at]], abs=1e-4)
 
 

@@ -72,6 +72,7 @@ ELSEWHERE = {
     "micro_batch recompute": "micro_batches_follow_their_settings",
     "name overwrite": "a_renamed_run_goes_on_and_an_overwritten_one_starts_over",
     "model": "a_run_is_a_model_to_fine_tune",
+    "continue_from": "its_config_repeats_it_and_the_other_commands_take_the_setting",
     "from_scratch": "any_config_pretrains_from_scratch_but_only_when_asked",
     "trust_remote_code": "remote_code_runs_only_when_asked",
     "attention_code": "own_code_trains_alike_resumes_and_is_not_run_unasked",

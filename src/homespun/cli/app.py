@@ -33,6 +33,7 @@ COMMANDS = {
         examples=[
             "homespun train --model 30m --data corpus.jsonl --minutes 60",
             "homespun train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl",
+            "homespun train --continue-from my-run --data more.jsonl",
         ],
     ),
     "plan": CommandHelp(

@@ -18,6 +18,7 @@ COMMON_SETTINGS = (
     "model",
     "data",
     "name",
+    "continue_from",
     "method",
     "epochs",
     "steps",

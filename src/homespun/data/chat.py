@@ -126,10 +126,16 @@ class ChatDataset:
         return self._split_off_rows(rows)
 
     def locate(self, other: Self) -> list[Span]:
-        """Chats are compared by their tokens, as far as both datasets keep them."""
+        """Chats are compared as far as both datasets keep them, and whichever of their tokens are trained."""
         length = min(int(data.index["length"].max(initial=0)) for data in (self, other))
-        theirs = set(other._digests(length))
-        return [span for span, digest in zip(self.spans, self._digests(length), strict=True) if digest in theirs]
+        theirs = set(other._prefix_digests(length))
+        return [span for span, digest in zip(self.spans, self._prefix_digests(length), strict=True) if digest in theirs]
+
+    def digests(self) -> list[int]:
+        return self.index["digest"].tolist()
+
+    def locate_digests(self, digests: Sequence[int]) -> list[Span]:
+        return replace(self, index=self.index[np.isin(self.index["digest"], digests)]).spans
 
     def without(self, spans: Sequence[Span]) -> Self:
         return self._split_off_rows(self._rows_in(spans))[0]
@@ -186,12 +192,10 @@ class ChatDataset:
     def _rows_in(self, spans: Sequence[Span]) -> list[int]:
         return self.index["row"][np.isin(self.index["start"], [span.start for span in spans])].tolist()
 
-    def _digests(self, length: int) -> Iterator[bytes]:
-        """Of each chat's first `length` tokens, and of its images' names."""
+    def _prefix_digests(self, length: int) -> Iterator[int]:
         for entry in self.index:
             ids, _ = self._read(entry)
-            images = [Path(image.path).name for image in self.image_refs.get(entry["start"], ())]
-            yield hashlib.blake2b(ids[:length].tobytes() + repr(images).encode(), digest_size=16).digest()
+            yield _digest(ids[:length].tobytes(), self.image_refs.get(entry["start"], ()))
 
     def _spaced_rows(self, tokens: int) -> list[int]:
         """The last row of each of some equal sections."""

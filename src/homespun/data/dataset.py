@@ -109,6 +109,12 @@ class Dataset(Protocol):
     def locate(self, other: Self) -> list[Span]:
         """Where this dataset has the examples of another, which may come from other files."""
 
+    def digests(self) -> list[int]:
+        """Of each example, by which `locate_digests` finds it in other files. Text, which is cut anywhere, has none."""
+
+    def locate_digests(self, digests: Sequence[int]) -> list[Span]:
+        """Where this dataset has the examples with these digests."""
+
     def without(self, spans: Sequence[Span]) -> Self:
         """The examples outside these spans, which may overlap and come in any order."""
 

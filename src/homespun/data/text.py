@@ -142,6 +142,12 @@ class TextDataset:
                     found += [Span(span.start - theirs.start + file.start, span.length) for span in inside]
         return found
 
+    def digests(self) -> list[int]:
+        return []
+
+    def locate_digests(self, digests: Sequence[int]) -> list[Span]:
+        return []
+
     def without(self, spans: Sequence[Span]) -> Self:
         gaps = []
         start = 0

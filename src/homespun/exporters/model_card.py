@@ -72,6 +72,8 @@ def _results_table(run: RunFolder, step: int) -> str:
         if record["step"] == step:
             metrics |= record
     rows = ["| | |", "|---|--:|", f"| Steps | {step:,} |", f"| Tokens | {tokens:,} |"]
+    if lineage := run.manifest().parent:
+        rows.append(f"| Earlier steps, of the runs that it continues | {lineage.steps:,} |")
     for key, label in METRIC_LABELS.items():
         if metrics.get(key) is not None:
             rows.append(f"| {label} | {metrics[key]:.4f} |")

@@ -63,9 +63,9 @@ def open_base(manifest: RunManifest, trusted: bool = False, folder: RunFolder | 
         if copy:
             model = replace(_open_run(copy, version, trusted, quiet=True), name=name)
         elif is_path and version:
-            model = _open_base_run(Path(_find_moved(name)), version, manifest.base["key"], trusted)
+            model = _open_base_run(Path(find_moved(name)), version, manifest.base["key"], trusted)
         elif is_path:
-            model = _open_by_name(_find_moved(name), "last", trusted)
+            model = _open_by_name(find_moved(name), "last", trusted)
         else:
             model = _open_folder(name, version, trusted)
         if model.key != manifest.base["key"]:
@@ -158,8 +158,8 @@ def _open_by_name(name: str | Path, checkpoint: str | int, trusted: bool) -> Pre
     return _open_folder(str(name), None, trusted)
 
 
-def _find_moved(old_path: str) -> str:
-    """In a project that has moved, the model is under the current folder, at some tail of its old path."""
+def find_moved(old_path: str) -> str:
+    """In a project that has moved, a model or a file is under the current folder, at some tail of its old path."""
     if Path(old_path).exists():
         return old_path
     parts = PureWindowsPath(old_path).parts

@@ -37,6 +37,7 @@ class RunManifest:
     tokenizer_files: dict[str, str] = field(default_factory=dict)  # a digest of each. Older runs have none
     split_version: int = FIRST_SPLIT  # of the rule by which validation data is held out
     val_examples: int | None = None  # 0 if validation scores the training data. Older runs do not say
+    held_out_digests: list[int] = field(default_factory=list)  # of the chats held out of `data`, if it is edited later
     parent: Lineage | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -53,6 +54,7 @@ class RunManifest:
             "tokenizer_files": self.tokenizer_files,
             "split_version": self.split_version,
             "val_examples": self.val_examples,
+            "held_out_digests": self.held_out_digests,
             "parent": asdict(self.parent) if self.parent else None,
         }
 
@@ -73,5 +75,6 @@ class RunManifest:
             tokenizer_files=record.get("tokenizer_files", {}),
             split_version=record.get("split_version", FIRST_SPLIT),
             val_examples=record.get("val_examples"),
+            held_out_digests=record.get("held_out_digests", []),
             parent=Lineage(**record["parent"]) if record.get("parent") else None,
         )

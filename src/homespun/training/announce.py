@@ -42,9 +42,9 @@ def announce_job(job: Job) -> None:
 
     if job.lineage:
         _announce_lineage(job, job.lineage)
-    elif job.base and (run := RunFolder.find(job.base.path)):
+    elif job.base and (run := RunFolder.find(job.base.name)):
         log.info(
-            "--model starts afresh from that run's weights, with a new optimizer and the defaults of a fine-tune. "
+            "--model takes only that run's weights, and starts a new fine-tune on them. "
             f"To train the run itself further: {continue_command(run, data=config.data)}"
         )
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any, TypedDict
 
 from homespun.backends.device_choice import usable_device
@@ -64,6 +65,7 @@ def train_on_cluster(settings: Settings, topology: Topology) -> Generator[StepEv
         built = {
             "the tokenizer": fingerprint(job.tokenizer.key, job.tokenizer.chat_key),
             "the model": fingerprint(job.hf_config, job.base.key if job.base else None),
+            "the place in the data": fingerprint(asdict(job.lineage) | {"name": ""} if job.lineage else None),
         }
         must_match = _must_match(run, job.config) | built
         hosts = supervisor.agree("prepared", must_match, needs_sharding=bool(run_plan.world.sharded))

@@ -1,6 +1,7 @@
 """A job's training and validation sets. A continued run keeps its ancestors' split, and their place in the data."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -12,6 +13,7 @@ from homespun.data.readers.hub import is_remote
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
+from homespun.loading.sources import find_moved
 from homespun.loading.vocabulary import require_data_embedded
 from homespun.runs.folder import RunFolder
 from homespun.runs.manifest import Lineage
@@ -39,6 +41,12 @@ class Datasets(NamedTuple):
     train: Dataset
     val: Dataset
     holds_out: bool  # False if validation scores the training data
+
+
+class _Ancestor(NamedTuple):
+    folder: RunFolder
+    moved_to: list[str] | None  # the entries of the new data that hold all of its own, if any do
+    shares_files: bool
 
 
 def open_data(spec: JobSpec, files: list[Path], tokenizer: Tokenizer) -> Dataset:
@@ -92,6 +100,8 @@ def new_lineage(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> Lineag
     parent = spec.parent
     assert parent
     state, earlier = parent.checkpoint.state, parent.manifest.parent
+    if not state.finished:
+        log.info(f"{parent.name} has not finished. It is left as it is, and its own command would resume it.")
     steps = state.step + (earlier.steps if earlier else 0)
     lineage = Lineage(
         name=parent.name,
@@ -132,11 +142,25 @@ def _held_out_spans(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> li
     It is empty if they have nothing in common with this data, which is then split like any other.
     """
     data = open_data(spec, files.train, tokenizer)
-    ancestors = _ancestors_datasets(spec, files)
+    ancestors = []
+    remembered = []  # what was held out by ancestors whose files have changed or are gone
+    for folder, moved_to, shares_files in _related_ancestors(spec, files):
+        try:
+            ancestors.append(stored_datasets(folder, moved_to))
+        except InputError as error:
+            manifest = folder.manifest()
+            found = data.locate_digests(manifest.held_out_digests)
+            remembered += found
+            if shares_files and not found:
+                log.warning(
+                    f"{error} So it is not known what {manifest.settings['name']} held out and what it trained on, "
+                    "and validation may look better than it is. Keep new data in a file of its own."
+                )
+
     unseen = data
     for ancestor in ancestors:
         unseen = unseen.without(data.locate(ancestor.train))
-    new = unseen
+    new = unseen.without(remembered)
     for ancestor in ancestors:
         new = new.without(data.locate(ancestor.val))
     if new.tokens == data.tokens:
@@ -150,7 +174,8 @@ def _held_out_spans(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> li
         )
     if held_out:
         log.info("What the earlier runs held out of this data is not trained on.")
-    if not files.val and len(new) > 0 and new.can_spare_validation():
+    # Beside rows that are only remembered, there is no telling the new ones from those that were trained on.
+    if not files.val and not remembered and len(new) > 0 and new.can_spare_validation():
         kept, _ = split_off_validation(new, None, tokenizer, spec.config.val_tokens, spec.split_version)
         held_out += new.without(kept.spans).spans
     if not held_out and not files.val:
@@ -158,31 +183,22 @@ def _held_out_spans(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> li
     return sorted((span.start, span.length) for span in held_out)
 
 
-def _ancestors_datasets(spec: JobSpec, files: DataFiles) -> list[Datasets]:
-    """Of those that may share examples with this data."""
+def _related_ancestors(spec: JobSpec, files: DataFiles) -> Iterator[_Ancestor]:
+    """Those that may share examples with this data."""
     assert spec.parent
-    by_content = {content_key(paths): entry for entry, paths in zip(spec.config.data, files.by_entry, strict=False)}
-    found = []
+    entries_by_digest = {
+        content_key(paths): [entry] for entry, paths in zip(spec.config.data, files.by_entry, strict=False)
+    }
+    entries_by_digest[data_digests(spec, files)["data"]] = spec.config.data
     for folder in [spec.parent.folder, *spec.parent.folder.ancestors()]:
         manifest = folder.manifest()
         entries = [*manifest.settings["data"], *manifest.settings["val_data"]]
-        moved_to = [by_content[manifest.contents["data"]]] if manifest.contents["data"] in by_content else None
-        if manifest.contents["data"] == data_digests(spec, files)["data"]:
-            moved_to = spec.config.data
+        moved_to = entries_by_digest.get(manifest.contents["data"])
         shares_files = moved_to is not None or any(_is_among(entry, spec, files) for entry in entries)
         # Chats are matched by their tokens, in whatever file. A corpus is not tokenized again on such a chance.
         may_share_chats = manifest.chat and not any(map(is_remote, entries))
-        if manifest.chat != spec.data_kind.uses_chat_template or not (shares_files or may_share_chats):
-            continue
-        try:
-            found.append(stored_datasets(folder, moved_to))
-        except InputError as error:
-            if shares_files:
-                log.warning(
-                    f"{error} So it is not known what {manifest.settings['name']} held out and what it trained on, "
-                    "and validation may look better than it is. Keep new rows in a file of their own."
-                )
-    return found
+        if manifest.chat == spec.data_kind.uses_chat_template and (shares_files or may_share_chats):
+            yield _Ancestor(folder, moved_to, shares_files)
 
 
 def _is_among(entry: str, spec: JobSpec, files: DataFiles) -> bool:
@@ -190,7 +206,7 @@ def _is_among(entry: str, spec: JobSpec, files: DataFiles) -> bool:
     if is_remote(entry):
         return entry in spec.config.data
     try:
-        theirs = find_files([entry])
+        theirs = find_files([find_moved(entry)])
     except InputError:
         return False
     if {path.resolve() for path in theirs} & {path.resolve() for path in files.train}:

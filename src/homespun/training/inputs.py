@@ -38,8 +38,9 @@ class DataFiles:
 def find_data_files(spec: JobSpec, stored_digests: Mapping[str, str] | None = None) -> DataFiles:
     """Hub datasets are fetched here. With a run's `stored_digests`, they stay at the run's own revision."""
     config = spec.config
-    if stored_digests is None and spec.parent and config.data == spec.parent.config.data:
-        stored_digests = spec.parent.manifest.contents
+    parent = spec.parent
+    if not stored_digests and parent and (config.data, config.mix) == (parent.config.data, parent.config.mix):
+        stored_digests = parent.manifest.contents
     stored = stored_digests or {}
     by_entry = _find(spec, "data", config.hub_tokens_needed(), stored.get("data")) or [[demo_corpus()]]
     val = [path for files in _find(spec, "val_data", config.val_tokens, stored.get("val_data")) for path in files]

@@ -5,16 +5,17 @@ import os
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
+from glob import glob
 from pathlib import Path
 from typing import Any
 
 from homespun.data.kinds import CHAT, TEXT, DataKind
-from homespun.data.readers.hub import ALL_TOKENS, PEEK_TOKENS, is_remote, local_files
+from homespun.data.readers.hub import ALL_TOKENS, PEEK_TOKENS, is_remote
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.selection import choose_kind
 from homespun.errors import InputError
 from homespun.loading.pretrained import Pretrained
-from homespun.loading.sources import open_base, read_model_spec, require_trust
+from homespun.loading.sources import find_moved, open_base, read_model_spec, require_trust
 from homespun.model.spec import ModelSpec
 from homespun.runs.checkpoints import FILES, PARENT, Checkpoint
 from homespun.runs.folder import RUNS, RunFolder
@@ -115,7 +116,7 @@ class Parent:
 
     @cached_property
     def config(self) -> RunConfig:
-        return RunConfig.model_validate(self.manifest.settings)
+        return _config_of(self.manifest)
 
     @cached_property
     def model_spec(self) -> ModelSpec:
@@ -164,10 +165,8 @@ class Parent:
         values = self.config.model_dump(exclude=left_out)
         if self.config.warmup >= 1:  # a number of steps, chosen for a cold start and another length
             values["warmup"] = REWARM
-        if not settings.data and any(map(is_remote, self.config.data)):  # the same part, whatever the new length
-            values["hub_tokens"] = self.config.hub_tokens_needed() or ALL_TOKENS
         if not settings.data:
-            values |= self._stored("data") | self._stored("val_data")
+            values |= self._own_data(settings)
         return values | {key: value for key, value in settings.given.items() if key not in self._fixed}
 
     def columns_for(self, data: list[str]) -> list[str]:
@@ -185,13 +184,20 @@ class Parent:
         if stored := self._stored("val_data"):
             return stored["val_data"]
         val_data = self.config.val_data
-        if not val_data or columns != self.config.columns or data_kind is not self.data_kind or set(val_data) & {*data}:
-            return []
-        try:
-            local_files([entry for entry in val_data if not is_remote(entry)])
-        except InputError:
-            return []
-        return val_data
+        is_read_alike = columns == self.config.columns and data_kind is self.data_kind
+        return val_data if is_read_alike and set(val_data).isdisjoint(data) and not _missing(val_data) else []
+
+    def _own_data(self, settings: Settings) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key in ("data", "val_data"):
+            values |= self._stored(key) or {key: getattr(self.config, key)}
+            if key not in settings.given and (missing := _missing(values[key])):
+                raise InputError(
+                    f"{self.name} read {missing[0]}, which is gone. If it has moved, name it in {flag(key)}."
+                )
+        if any(map(is_remote, self.config.data)):  # the same part of it, whatever the new length
+            values["hub_tokens"] = self.config.hub_tokens_needed() or ALL_TOKENS
+        return values
 
     @property
     def _fixed(self) -> tuple[str, ...]:
@@ -202,7 +208,7 @@ class Parent:
         if not (self.child and self.child.has_trained()):
             return {}
         manifest = self.child.manifest()
-        return {} if key in manifest.given else {key: manifest.settings[key]}
+        return {} if key in manifest.given else {key: getattr(_config_of(manifest), key)}
 
     def _refuse_changes(self, settings: Settings) -> None:
         if settings.start_step:
@@ -228,6 +234,22 @@ def continue_command(folder: RunFolder, **settings: Any) -> str:
         values = value if isinstance(value, list) else [f"{value:g}" if isinstance(value, float) else str(value)]
         words += [flag(key), *values]
     return shlex.join(words)
+
+
+def _config_of(manifest: RunManifest) -> RunConfig:
+    """With the data where it is now, if the project has moved."""
+    config = RunConfig.model_validate(manifest.settings)
+    data, val_data = (
+        [entry if is_remote(entry) else find_moved(entry) for entry in entries]
+        for entries in (config.data, config.val_data)
+    )
+    return config.replace(data=data, val_data=val_data)
+
+
+def _missing(entries: list[str]) -> list[str]:
+    return [
+        entry for entry in entries if not (is_remote(entry) or os.path.exists(entry) or glob(entry, recursive=True))
+    ]
 
 
 def _spellings(value: Any) -> list[Any]:

@@ -142,5 +142,6 @@ class Run(ExitStack):
             quantized={module: quant_config.to_json() for module, quant_config in model_spec.quantized.items()},
             split_version=job.split_version,
             val_examples=len(job.val) if job.holds_out else 0,
+            held_out_digests=job.val.digests() if job.holds_out and not self.files.val else [],
             parent=job.lineage,
         )
