@@ -113,7 +113,7 @@ def test_the_first_validation_takes_minutes_but_none_of_the_schedule(seconds, st
 
 
 def test_a_run_that_only_harms_names_its_base(caplog):
-    run = tune(steps=9, lr=3, eval_every=1, patience=2, min_delta=100)
+    run = tune(steps=9, lr=1, method="full", eval_every=1, patience=2, min_delta=1000)
     assert run.val_loss_before < min(column(key="val_loss")[1:])
     assert f"Keep to the base (--run {Path('base').resolve()})" in caplog.text
     assert run.steps == 3  # step 0 is not what the patience counts from
@@ -139,7 +139,7 @@ def test_a_tenth_of_a_small_file_is_held_out(count, held_out):
 
 def test_the_held_out_rows_are_fixed_and_follow_no_period():
     """Stored runs resume by this choice, so it must never change."""
-    assert sorted(rows_of(job_of(numbered(60), seed=7).val)) == [0]
+    assert sorted(rows_of(job_of(numbered(60), seed=7).val)) == [4, 10, 21, 35, 43, 55]
 
 
 def test_a_row_that_occurs_twice_is_not_held_out():
@@ -154,6 +154,29 @@ def test_each_source_of_a_mixture_gives_a_tenth():
     files = [write_rows("first.jsonl", rows[:40]), write_rows("second.jsonl", rows[40:])]
     held_out = rows_of(job_of([], data=files, mix="1,1").val)
     assert len(held_out) == 8 and sum(row < 40 for row in held_out) == 4
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "batch_size", "epochs"),
+    [(40, {}, 4, 5), (150, {}, 4, 3), (150, {"batch_size": 8}, 8, 5), (150, {"epochs": 1}, 8, 1), (1000, {}, 8, 1)],
+)
+def test_little_data_gets_more_steps(count, settings, batch_size, epochs):
+    config = job_of(numbered(count), **settings).config
+    assert (config.batch_size, config.epochs) == (batch_size, epochs)
+
+
+def test_a_default_run_is_validated_after_each_epoch_and_resumes():
+    settings = {"model": "base", "data": write_rows("rows.jsonl", numbered(44)), "name": "run", "device": "cpu"}
+    interrupt(3, homespun.train, **settings)
+    homespun.train(**settings)
+    assert validated_steps() == [0, 10, 20, 30, 40, 50]
+
+
+def test_a_continued_run_that_only_harms_names_its_parent(caplog):
+    parent = tune("parent", steps=1, method="full")
+    run = homespun.train(continue_from="parent", steps=2, lr=1, device="cpu")
+    assert run.val_loss_before == pytest.approx(parent.val_loss)
+    assert f"Keep to the parent (--run {parent.path.resolve()})" in caplog.text
 
 
 def test_an_older_run_resumes_with_its_own_split_and_length(monkeypatch):

@@ -8,6 +8,7 @@ import numpy as np
 
 from homespun.cluster.parallel import Parallel
 from homespun.runs.folder import RunFolder
+from homespun.runs.manifest import RunManifest
 from homespun.scoring.perplexity import score_batches
 from homespun.training.job import Job
 
@@ -43,12 +44,11 @@ def warn_if_worse(folder: RunFolder, val_loss: float, val_loss_before: float | N
     best = folder.checkpoints.best()
     if best is None or best.val_loss is None:
         return
-    base = folder.manifest().base
-    if base and val_loss_before is not None and val_loss_before < min(best.val_loss, val_loss - CLEARLY_WORSE):
+    if val_loss_before is not None and val_loss_before < min(best.val_loss, val_loss - CLEARLY_WORSE):
         log.warning(
             f"Validation got worse: the loss was {val_loss_before:.3f} before training and is now {val_loss:.3f}, and "
-            f"no checkpoint is better than the base model. Keep to the base (--run {shlex.quote(base['name'])}), or "
-            "train again with a lower --lr, fewer --epochs or more data."
+            f"no checkpoint is better. Keep to {_starting_model(folder.manifest())}, or train again with a lower --lr, "
+            "fewer --epochs or more data."
         )
     elif best.val_loss < val_loss - CLEARLY_WORSE:
         log.warning(
@@ -56,3 +56,10 @@ def warn_if_worse(folder: RunFolder, val_loss: float, val_loss_before: float | N
             f"{val_loss:.3f}, which is a sign of overfitting. To use that earlier checkpoint, pass --checkpoint best "
             "to generate, compare or export."
         )
+
+
+def _starting_model(manifest: RunManifest) -> str:
+    if manifest.parent:
+        return f"the parent (--run {shlex.quote(manifest.parent.name)})"
+    assert manifest.base
+    return f"the base (--run {shlex.quote(manifest.base['name'])})"

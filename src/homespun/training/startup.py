@@ -20,7 +20,7 @@ from homespun.runs.state import TrainState
 from homespun.settings.run_config import RunConfig
 from homespun.storage.safetensors_io import Array
 from homespun.training.announce import announce_plan, announce_start
-from homespun.training.clock import RunClock, default_eval_every, validation_steps
+from homespun.training.clock import RunClock, default_eval_every, eval_every_for_epochs, validation_steps
 from homespun.training.engine_loader import EngineLoader
 from homespun.training.job import Job
 from homespun.training.monitor import Monitor
@@ -28,6 +28,8 @@ from homespun.training.trainer import Trainer
 from homespun.units import round_up
 
 log = logging.getLogger(__name__)
+
+MAX_VAL_SHARE_OF_EPOCH = 0.25  # more validation data than this is too slow to score after each epoch
 
 MakeParallel = Callable[[Engine, Mapping[str, Array]], Parallel]  # from the loaded engine and a checkpoint's tensors
 
@@ -101,7 +103,7 @@ def _with_intervals(job: Job, plan: DevicePlan, parallel: Parallel, state: Train
     config = job.config
     eval_every = config.eval_every
     if eval_every is None:
-        defaults = parallel.all_gather(default_eval_every(plan, job.val.tokens))
+        defaults = parallel.all_gather(_default_eval_every(job, plan))
         if state.eval_every is None:
             state.eval_every = int(defaults[0, 0])
         eval_every = state.eval_every
@@ -114,6 +116,15 @@ def _with_intervals(job: Job, plan: DevicePlan, parallel: Parallel, state: Train
         if getattr(config, key) not in (None, steps):
             log.info("%s becomes %d, a multiple of sync_every.", key, steps)
     return config.replace(**intervals)
+
+
+def _default_eval_every(job: Job, plan: DevicePlan) -> int:
+    eval_every = default_eval_every(plan, job.val.tokens)
+    steps = job.workload.steps
+    is_cheap = job.val.tokens <= MAX_VAL_SHARE_OF_EPOCH * job.train.tokens
+    if (job.base or job.parent) and steps and is_cheap:
+        return min(eval_every, eval_every_for_epochs(job.train.steps_for_epochs(1, job.config.batch_size), steps))
+    return eval_every
 
 
 def _with_choices(config: RunConfig, plan: DevicePlan) -> RunConfig:
