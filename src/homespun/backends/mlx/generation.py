@@ -11,7 +11,7 @@ from homespun.backends.batch_generation import Feed
 from homespun.backends.mlx.arrays import to_numpy
 from homespun.backends.mlx.images import BatchImages
 from homespun.backends.mlx.model import Chunk, Weights
-from homespun.backends.sampling import Draw, Sampled, SamplingOps, choose_tokens
+from homespun.backends.sampling import Sampled, SamplingOps, choose_tokens
 from homespun.data.batching import Batch, Example, ImageRef
 from homespun.storage.safetensors_io import Array
 
@@ -98,7 +98,3 @@ class MlxGeneration:
         logits = self.batch.next_logits([Feed(0, tokens, image_refs=image_refs)], wanted=[0])
         assert logits is not None
         return to_numpy(logits[0])
-
-    def sample(self, tokens: list[int], draw: Draw, image_refs: Sequence[ImageRef] = ()) -> int:
-        [[sampled]] = self.batch.step([Feed(0, tokens, [draw], image_refs)])
-        return sampled.token
