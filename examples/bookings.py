@@ -35,5 +35,5 @@ def write(path, count, names, parts):
 
 
 if __name__ == "__main__":
-    write("bookings.csv", 80, NAMES.split(), PARTS.split())
+    write("bookings.csv", 60, NAMES.split(), PARTS.split())
     write("bookings-test.csv", 30, TEST_NAMES.split(), TEST_PARTS.split())

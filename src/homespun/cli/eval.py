@@ -19,6 +19,8 @@ from homespun.cli.flags import (
 )
 from homespun.display.terminal import print_json, print_result
 
+LABELS = {"accuracy": "token accuracy"}  # the key alone would pass for the share of right answers
+
 
 def eval(
     *,
@@ -75,7 +77,7 @@ def eval(
         for task, metrics in scores.tasks.items():
             _print_metrics(metrics, prefix=f"{task} ")
     else:
-        _print_metrics(vars(scores))
+        _print_metrics({LABELS.get(key, key): value for key, value in vars(scores).items()})
 
 
 def _print_metrics(metrics: Mapping[str, float], prefix: str = "") -> None:

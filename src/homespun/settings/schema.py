@@ -300,7 +300,11 @@ class Settings(BaseModel):
 
     # Length
     steps: Count | None = setting(None, "Train for this many optimizer steps.", gt=0)
-    epochs: float | None = setting(None, "Train for this many epochs. A run with no length given trains for one.", gt=0)
+    epochs: float | None = setting(
+        None,
+        "Train for this many epochs. The default length is one epoch, or up to five for a fine-tune on little data.",
+        gt=0,
+    )
     tokens: Count | None = setting(None, "Train on this many tokens, such as 200M.", gt=0)
     minutes: float | None = setting(
         None, "Train for this many minutes. The learning rate schedule then follows the clock.", gt=0
@@ -412,7 +416,7 @@ class Settings(BaseModel):
         "On a Mac's GPU, MLX always compiles the update. It never compiles a pass over chats.",
     )
     eval_every: int | None = setting(
-        None, "The number of steps between validations. 0 validates only at the end.", ge=0
+        None, "The number of steps between validations. 0 validates only at the end, and not before a fine-tune.", ge=0
     )
     save_every: int | None = setting(
         None, "The number of steps between checkpoints. The default saves every 30 seconds or less often.", gt=0
