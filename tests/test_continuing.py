@@ -127,6 +127,19 @@ def test_its_config_repeats_it_and_the_other_commands_take_the_setting():
     assert sweep.losses[0] == column("child")[0]
 
 
+def test_a_short_run_warms_up_less_and_a_long_one_lowers_the_loss():
+    parent = train(steps=20)
+    short = go_on(name="short", steps=2)
+    long = go_on(short, "long", steps=20)
+    assert max(column("short", "lr")) == pytest.approx(0.2 * max(column("run", "lr")))
+    assert max(column("long", "lr")) == max(column("run", "lr"))
+    assert column("long", "lr")[-1] == column("run", "lr")[-1]
+    assert long.val_loss < short.val_loss < parent.val_loss
+
+    go_on(train("chosen", lr=0.003), steps=1)
+    assert column("child", "lr") == [0.003]
+
+
 def test_what_cannot_change_is_refused_by_name():
     tune_on_orders(steps=1)
     changes = {"lora_rank": 2, "model": "2m", "optimizer": "lion", "method": "full", "chat_template": "plain"}

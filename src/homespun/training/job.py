@@ -30,7 +30,7 @@ from homespun.training.datasets import load_datasets, new_lineage
 from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
 from homespun.training.job_tokenizer import choose_tokenizer
-from homespun.training.parent import Parent
+from homespun.training.parent import Parent, rewarmed_lr
 from homespun.training.resolve import JobSpec
 
 log = logging.getLogger(__name__)
@@ -140,6 +140,8 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         workload = replace(workload, steps=train.steps_for_epochs(config.epochs, config.batch_size))
     elif config.tokens:
         workload = replace(workload, steps=train.steps_for_tokens(config.tokens, config.batch_size))
+    if spec.parent and lineage and not (resuming or spec.settings.lr or spec.settings.lr_sweep):
+        config = config.replace(lr=rewarmed_lr(spec.parent, config, workload.steps, lineage.steps))
     if config.epochs and not resuming:
         _warn_of_few_steps(config, config.epochs, train)
     if workload.steps and config.start_step >= workload.steps:
