@@ -16,7 +16,7 @@ class TrainState:
 
     first_loss: float | None = None  # of the run's first step, before any update
     first_val_seconds: float = 0.0  # what the validation before the first step took
-    validated: int = 0  # the step of the latest validation. It is below the start until that first one is done
+    validated: int = 0  # the step of the latest validation, or -1 while that of step 0 is due
     val_loss: float | None = None
     best_loss: float | None = None
     plateau_loss: float | None = None  # the last validation loss that counted as an improvement

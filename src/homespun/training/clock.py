@@ -92,7 +92,7 @@ class RunClock:
         if state.validated >= state.step:
             return False
         every = self.config.eval_every
-        return state.step == self.config.start_step or state.finished or bool(every and state.step % every == 0)
+        return state.step == 0 or state.finished or bool(every and state.step % every == 0)
 
     def save_due(self, step: int) -> bool:
         if self.config.save_every:

@@ -91,8 +91,8 @@ def open_trainer(
 def new_state(job: Job) -> TrainState:
     """Weights that are trained already are validated before the first step, to show what the run changed."""
     step = job.config.start_step
-    validates_first = (job.base or job.parent) and job.config.eval_every != 0
-    state = TrainState(step=step, validated=step - 1 if validates_first else step)
+    validates_first = (job.base or job.parent) and step == 0 and job.config.eval_every != 0
+    state = TrainState(step=step, validated=-1 if validates_first else step)
     if job.parent:
         state.loss_scale = job.parent.checkpoint.state.loss_scale
     return state

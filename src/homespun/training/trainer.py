@@ -196,7 +196,7 @@ class Trainer:
             record_validation(state, job.config, scores.loss)
 
         seconds = self.monitor.clock() - started
-        is_first = state.step == job.config.start_step
+        is_first = state.step == 0
         if is_first:  # this one may include compiling, so it says little about the later ones
             state.first_val_seconds = seconds
         else:
@@ -405,7 +405,7 @@ class Trainer:
         wider = "bfloat16" if self.guard.device.kind == "metal" else "float32"  # every Mac can compute in bfloat16
         if self.scales_loss and not self.state.updates:  # no weight has changed, so the learning rate is not at fault
             advice = f"This model's activations overflow float16. Start it over with --overwrite --precision {wider}."
-        elif self.state.step == self.job.config.start_step:
+        elif self.state.step == 0:
             advice = "No weight had changed yet, so the fault is in the model that the run starts from."
         elif self.scales_loss:
             advice += f" If the loss was not rising, the activations overflowed float16: use --precision {wider}."

@@ -48,7 +48,7 @@ def sample_answers(engine: Engine, job: Job) -> dict[str, str]:
 def record_validation(state: TrainState, config: RunConfig, loss: float) -> None:
     """Note the loss in `state`, and finish the run if `patience` validations have brought no improvement."""
     state.validated = state.step
-    if state.step == config.start_step:  # no checkpoint has these weights, and warmup must not use up the patience
+    if state.step == 0:  # no checkpoint has these weights, and warmup must not use up the patience
         return
     state.val_loss = loss
     if state.best_loss is None or loss < state.best_loss:
