@@ -120,6 +120,22 @@ def test_rows_that_were_trained_on_are_found(run, caplog):
     assert [line["answers"][1]["in_training_data"] for line in answers()] == [False, True, True, False]
 
 
+def test_a_continued_run_has_the_first_base_and_its_parents_training_data(run):
+    homespun.train(continue_from="run", data="new.jsonl", steps=1, name="more", device="cpu")
+    result = homespun.compare("more", data=[ROWS[0], NEW_ROWS[0], NEW_ROWS[0] | {"Ask": "Who?"}], **QUICK)
+    assert [(model.name, model.in_training_data) for model in result.models] == [("base", 0), ("more", 2)]
+
+
+def test_a_base_without_a_template_stops_at_the_users_next_turn(monkeypatch):
+    write_model(template=None)
+    tune(data=write_rows("rows.jsonl", [chat("Who?", "Me.")]), steps=1)
+    stops = []
+    complete = Generator.complete
+    monkeypatch.setattr(Generator, "complete", lambda *given: stops.append(given[2].stop) or complete(*given))
+    homespun.compare("run", data="rows.jsonl", **QUICK)
+    assert stops == ["\nUser:", ()]
+
+
 def test_several_runs_have_each_base_once_and_one_model_in_memory(run, monkeypatch):
     write_model("other")
     write_model("small", num_hidden_layers=1)
@@ -180,7 +196,7 @@ def test_the_default_length_fits_the_references_and_long_prompts_are_left_out(ru
     result = homespun.compare("run", data=rows, device="cpu")
     assert result.max_tokens > 60
     assert result.rows == 1
-    assert "row 2 of data: the prompt has" in caplog.text
+    assert "row 2 of data: for base, the prompt has" in caplog.text
 
 
 def test_a_base_is_asked_in_its_own_template_and_thinks_only_if_the_reference_does(prompts):

@@ -12,9 +12,9 @@ from homespun.comparing.differences import Scored, difference, pairs
 from homespun.comparing.general_text import general_text_files, open_general_text
 from homespun.comparing.held_out import HeldOut, read_given, read_held_out
 from homespun.comparing.measuring import Measured, measure
+from homespun.comparing.overlap import find_seen_rows, warn_of_seen_text
 from homespun.comparing.questions import askable_rows, default_max_tokens, default_metric
 from homespun.comparing.results import Comparison, ModelResult
-from homespun.comparing.run_data import find_seen_rows, warn_of_seen_text
 from homespun.comparing.statistics import interval
 from homespun.data.dataset import Dataset
 from homespun.errors import HomespunError, InputError
@@ -42,7 +42,7 @@ def compare_runs(
     else:
         data = read_held_out(settings, first, contenders, needs_references)
 
-    seq_len = min(first.model.seq_len, *(contender.model.model_spec.config.context for contender in contenders))
+    seq_len = int(min(first.model.seq_len, *(contender.context.tokens for contender in contenders)))
     settings = settings.replace(seq_len=seq_len, train_on=first.trained_with.get("train_on", settings.train_on))
     general_files = general_text_files(general_text)
     general = {contender: open_general_text(general_files, contender, seq_len) for contender in contenders}

@@ -10,10 +10,10 @@ from typing import Any
 from homespun.data.chat_template import ChatTemplate
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
+from homespun.inference.context import Context, model_context
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_model
 from homespun.runs.folder import RunFolder
-from homespun.storage import hub
 
 
 @dataclass(eq=False)
@@ -23,6 +23,7 @@ class Contender:
     folder: RunFolder | None  # if the model is a run
     text_tokenizer: Tokenizer  # a run has its base's, as training on chats may change which token ends a text
     base: "Contender | None" = None
+    tuned_seq_len: int = 0  # of a base: the longest at which one of the runs was tuned from it
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -36,6 +37,15 @@ class Contender:
     @cached_property
     def trained_on_chats(self) -> bool:
         return self.folder is not None and self.folder.manifest().chat
+
+    @property
+    def trained_seq_len(self) -> int:
+        """A base is given as much context as its runs have."""
+        return max(self.model.seq_len if self.folder else 0, self.tuned_seq_len)
+
+    @property
+    def context(self) -> Context:
+        return model_context(self.model.model_spec.config, self.trained_seq_len)
 
     @property
     def step(self) -> int | None:
@@ -66,6 +76,7 @@ def with_bases(runs: Sequence[Contender]) -> list[Contender]:
         origin = run.model.open_origin()
         base = next((known for known in (*bases, *runs) if known is not run and _is_same(known.model, origin)), None)
         run.base = base or _base_of(run, origin)
+        run.base.tuned_seq_len = max(run.base.tuned_seq_len, run.model.seq_len)
         run.text_tokenizer = origin.tokenizer
         if run.base not in bases:
             bases.append(run.base)
@@ -94,7 +105,8 @@ def _is_same(first: Pretrained, second: Pretrained) -> bool:
 
 
 def _short_name(model: Pretrained) -> str:
-    return Path(model.name).name if Path(model.name).is_absolute() or not hub.is_hub_id(model.name) else model.name
+    """A hub id, or a folder's own name."""
+    return Path(model.name).name if Path(model.name).is_absolute() else model.name
 
 
 def _make_names_unique(contenders: Sequence[Contender]) -> None:

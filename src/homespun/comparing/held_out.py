@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from homespun.comparing.contenders import Contender
-from homespun.comparing.run_data import RunData, row_numbers
+from homespun.comparing.overlap import read_options_of, row_numbers
 from homespun.data.dataset import Dataset, DatasetOptions
 from homespun.data.images import measure
 from homespun.data.kinds import detect_kind, kind_of
@@ -19,6 +19,7 @@ from homespun.data.stored_rows import source_name
 from homespun.data.text import open_text
 from homespun.errors import InputError
 from homespun.settings.schema import Settings
+from homespun.training.datasets import stored_datasets
 
 log = logging.getLogger(__name__)
 
@@ -70,27 +71,28 @@ def read_held_out(settings: Settings, run: Contender, others: Sequence[Contender
     if run.folder is None:
         raise InputError(f"{run.name} is a model, not a run, so it has no held-out rows. Name some in --data.")
     try:
-        data = RunData.of(run.folder)
+        data = stored_datasets(run.folder)
     except InputError as error:
         raise InputError(f"The rows that {run.name} held out cannot be found. {error} Name some in --data.") from None
     if not data.holds_out:
         raise InputError(f"{run.name} had too little data to hold any out. Name rows that it never saw in --data.")
 
-    files = data.val_files or data.train_files
+    files = data.files.val or data.files.train
+    options = read_options_of(run.folder)
     description = f"the held-out data of {run.name}"
     if run.trained_on_chats:
-        numbers = None if data.val_files else row_numbers(data.val)
-        rows = _read_rows(files, data.read_options, numbers, settings.max_rows, needs_references)
-        return HeldOut(description, files, data.read_options, rows)
+        numbers = None if data.files.val else row_numbers(data.val)
+        rows = _read_rows(files, options, numbers, settings.max_rows, needs_references)
+        return HeldOut(description, files, options, rows)
 
     if settings.max_rows:
         raise InputError(f"{run.name} held out text, and not rows. To use max_rows, name the text in --data.")
-    if data.val_files:
-        return HeldOut(description, files, data.read_options)
+    if data.files.val:
+        return HeldOut(description, files, options)
     for other in others:
         if other.model.tokenizer.definition != run.model.tokenizer.definition:
             raise InputError(f"{run.name} and {other.name} have different tokenizers. Name a text for both in --data.")
-    return HeldOut(description, files, data.read_options, split=data.val)
+    return HeldOut(description, files, options, split=data.val)
 
 
 def _with_columns_of(run: Contender, files: Sequence[Path], settings: Settings, options: ReadOptions) -> ReadOptions:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from homespun.comparing.contenders import Contender
 from homespun.comparing.held_out import HeldOut
 from homespun.data.batching import IGNORE_INDEX, Example
 from homespun.data.chat_encoding import encode_chat
+from homespun.data.chat_template import plain_template
 from homespun.data.dataset import Dataset, DatasetOptions
 from homespun.data.formats import Chat
 from homespun.data.prompts import PromptRow
@@ -34,6 +35,7 @@ from homespun.units import counted
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 30
+PLAIN_USER_TURN = "\nUser:"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ def measure(
 ) -> Measured:
     """The model is loaded here, and gone when this returns. `settings` has the placement, `seq_len` and `train_on`."""
     assert settings.seq_len
+    log.info("Asking %s for %s", contender.name, counted(len(data.rows), "answer") if data.rows else "its loss")
     model = model_for(contender, data.rows)
     engine = load_engine(
         model, settings.device, settings.precision, settings.seq_len, settings.memory_limit, settings.offload
@@ -60,10 +63,17 @@ def measure(
         if not data.rows:
             scores = _score_text(engine, contender, data.text_for(contender, settings.seq_len), settings.seq_len)
             return Measured(scores.loss, general_loss, scores.bits_per_byte)
-        measured = Measured(_loss_on_references(engine, contender, data, settings), general_loss)
-        generator = Generator(engine=engine, tokenizer=model.tokenizer, stops=model.stops, chat=True)
+        generator = Generator(
+            engine=engine,
+            tokenizer=model.tokenizer,
+            stops=model.stops,
+            chat=True,
+            parse_special_tokens=data.read_options.parse_special_tokens,
+            trained_seq_len=contender.trained_seq_len,
+        )
         answers, cut_off = _answer(generator, contender, data.rows, max_tokens)
-        return replace(measured, answers=answers, cut_off=cut_off)
+        loss = _loss_on_references(engine, contender, data, settings)
+        return Measured(loss, general_loss, answers=answers, cut_off=cut_off)
     finally:
         engine.close_files()
 
@@ -96,11 +106,16 @@ def _answer(
     generator: Generator, contender: Contender, rows: Sequence[PromptRow], max_tokens: int
 ) -> tuple[list[Answer], list[bool]]:
     """Each row's answer, and whether it was cut off."""
-    log.info("Asking %s for %s", contender.name, counted(len(rows), "answer"))
-    sampler = Sampler(max_tokens=max_tokens, temperature=0)
+    prompts = [prompt_for(contender, row) for row in rows]
+    for row, prompt in zip(rows, prompts, strict=True):
+        generator.encode(prompt, name=f"For {contender.name}, the prompt at {row.place}")  # it may not fit in memory
+    tokenizer = generator.tokenizer
+    # A model that was never taught the plain template goes on to write the user's next turn.
+    is_untaught = not contender.trained_on_chats and tokenizer.template in (None, plain_template(tokenizer))
+    sampler = Sampler(max_tokens=max_tokens, temperature=0, stop=PLAIN_USER_TURN if is_untaught else ())
     completions = []
     reported = time.monotonic()
-    for completion in generator.complete([prompt_for(contender, row) for row in rows], sampler):
+    for completion in generator.complete(prompts, sampler):
         completions.append(completion)
         if time.monotonic() - reported > PROGRESS_SECONDS:
             log.info(f"  {len(completions):,} of {len(rows):,}")

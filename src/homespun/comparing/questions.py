@@ -56,18 +56,18 @@ def askable_rows(rows: Sequence[PromptRow], contenders: Sequence[Contender]) -> 
         else:
             askable.append(row)
     if not askable:
-        raise InputError(f"None of the rows can be used. {problems[0]}.")
+        raise InputError(f"None of the rows can be used. {problems[0]}")
     if problems:
-        log.warning("%s cannot be used, and will be left out. %s.", counted(len(problems), "row"), problems[0])
+        log.warning("%s cannot be used, and will be left out. %s", counted(len(problems), "row"), problems[0])
     return askable
 
 
 def _problem(contender: Contender, row: PromptRow) -> str | None:
     try:
-        length = len(contender.template.encode_prompt(prompt_for(contender, row)))
+        ids = contender.template.encode_prompt(prompt_for(contender, row))
+        contender.context.require_room(len(ids), "the prompt")
     except UnusableRow as error:
-        return f"for {contender.name}, it is {error}"
-    context = contender.model.model_spec.config.context
-    if length >= context:
-        return f"the prompt has {length:,} tokens, and the context of {contender.name} has {context:,}"
+        return f"for {contender.name}, it is {error}."
+    except InputError as error:
+        return f"for {contender.name}, {error}"
     return None

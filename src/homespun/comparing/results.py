@@ -20,7 +20,7 @@ class ModelResult:
     general_loss: float  # nats per token, on general text
     forgetting: float | None  # how far `general_loss` is above the base's
     cut_off: int = 0  # answers that reached `max_tokens`
-    in_training_data: int = 0  # rows that it was trained on
+    in_training_data: int = 0  # rows that its training data has too
     logged: dict[str, float] = field(default_factory=dict)  # what a user's function passed to `log_metric`
 
 

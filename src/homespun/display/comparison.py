@@ -97,7 +97,8 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
             yield _forgetting(model, model.forgetting)
     for model in comparison.models:
         if model.in_training_data:
-            yield f"{model.name} was trained on {model.in_training_data:,} of these rows, which may flatter its score."
+            seen = f"{model.in_training_data:,} of these rows"
+            yield f"The training data of {model.name} has {seen}, which may flatter its score."
         if model.cut_off:
             yield (
                 f"{model.name} had not finished {counted(model.cut_off, 'answer')} at --max-tokens "

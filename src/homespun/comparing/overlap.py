@@ -1,69 +1,28 @@
-"""The data that a stored run trained and validated on, and which held-out rows it has seen."""
+"""Finding the held-out rows that are also in a run's training data."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from homespun.comparing.contenders import Contender
 from homespun.data.chat import ChatDataset
 from homespun.data.dataset import Dataset
 from homespun.data.formats import Message
-from homespun.data.kinds import CHAT, TEXT
 from homespun.data.prompts import PromptRow, read_prompts
 from homespun.data.readers.files import content_key
 from homespun.data.readers.rows import ReadOptions, RowStats
 from homespun.errors import InputError
-from homespun.loading.sources import open_base
 from homespun.runs.folder import RunFolder
 from homespun.settings.run_config import RunConfig
 from homespun.storage.files import fingerprint
-from homespun.training.inputs import find_data_files, input_digests
-from homespun.training.job import load_job
-from homespun.training.resolve import JobSpec
+from homespun.training.datasets import stored_datasets
 from homespun.units import counted
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class RunData:
-    train_files: list[Path]
-    val_files: list[Path]
-    read_options: ReadOptions
-    train: Dataset
-    val: Dataset
-
-    @classmethod
-    def of(cls, folder: RunFolder) -> Self:
-        """Raises InputError if the run's files are gone or have changed."""
-        manifest = folder.manifest()
-        if not manifest.base:
-            raise InputError("It was pretrained.")
-        config = RunConfig.model_validate(manifest.settings)
-        extra = {"split_version": manifest.split_version} if hasattr(manifest, "split_version") else {}
-        spec = JobSpec(
-            config, config, CHAT if manifest.chat else TEXT, open_base(manifest, False, folder), None, **extra
-        )
-        files = find_data_files(spec, manifest.contents)
-        if input_digests(spec, files)["data"] != manifest.contents["data"]:
-            raise InputError(f"The content of {', '.join(config.data)} has changed since the run read it.")
-        job = load_job(spec, files, folder.tokenizer(), resuming=True)
-        return cls(files.train, files.val, ReadOptions.of(config), job.train, job.val)
-
-    @property
-    def holds_out(self) -> bool:
-        """With too little data, a run validates on what it trains on."""
-        return bool(self.val_files) or not isinstance(self.val, ChatDataset) or self._splits_rows()
-
-    def _splits_rows(self) -> bool:
-        return row_numbers(self.val).isdisjoint(row_numbers(self.train))
-
-    def trained_rows(self) -> Iterator[PromptRow]:
-        numbers = row_numbers(self.train)
-        rows = read_prompts(self.train_files, self.read_options, RowStats(skip_bad_rows=True))
-        return (row for row in rows if row.number in numbers)
+def read_options_of(folder: RunFolder) -> ReadOptions:
+    return ReadOptions.of(RunConfig.model_validate(folder.manifest().settings))
 
 
 def row_numbers(dataset: Dataset) -> set[int]:
@@ -81,7 +40,7 @@ def find_seen_rows(contender: Contender, rows: Sequence[PromptRow]) -> set[int]:
         if not manifest.chat:
             continue
         try:
-            for row in RunData.of(folder).trained_rows():
+            for row in _trained_rows(folder):
                 for turn, message in enumerate(row.chat.messages):
                     if message["role"] == "assistant":
                         found |= wanted & _keys(row, turn)
@@ -104,9 +63,18 @@ def warn_of_seen_text(contender: Contender, files: Sequence[Path]) -> None:
         log.warning(f"{contender.name} was trained on this text, so its loss is lower than it would be on new text.")
 
 
+def _trained_rows(folder: RunFolder) -> Iterator[PromptRow]:
+    datasets = stored_datasets(folder)
+    numbers = row_numbers(datasets.train)
+    rows = read_prompts(datasets.files.train, read_options_of(folder), RowStats(skip_bad_rows=True))
+    return (row for row in rows if row.number in numbers)
+
+
 def _lineage(folder: RunFolder | None) -> Iterator[RunFolder]:
+    """The run, those that it continues, and the same for a base that is a run."""
     while folder:
         yield folder
+        yield from folder.ancestors()
         folder = folder.base_copy()
 
 
