@@ -43,17 +43,17 @@ def run():
 
 
 @pytest.fixture
-def prompts(monkeypatch):
-    """The text of the first prompt that each model is given."""
-    texts = []
-    complete = Generator.complete
+def asked(monkeypatch):
+    """For each model, the text of its first prompt, and its stop strings."""
+    calls = []
 
-    def recording(self, chats, sampler):
-        texts.append(self.template.render_prompt(chats[0]))
-        return complete(self, chats, sampler)
+    class RecordingGenerator(Generator):
+        def complete(self, chats, sampler):
+            calls.append((self.template.render_prompt(chats[0]), sampler.stop))
+            return super().complete(chats, sampler)
 
-    monkeypatch.setattr(Generator, "complete", recording)
-    return texts
+    monkeypatch.setattr(measuring, "Generator", RecordingGenerator)
+    return calls
 
 
 def answers(path="runs/run/answers.jsonl"):
@@ -126,14 +126,11 @@ def test_a_continued_run_has_the_first_base_and_its_parents_training_data(run):
     assert [(model.name, model.in_training_data) for model in result.models] == [("base", 0), ("more", 2)]
 
 
-def test_a_base_without_a_template_stops_at_the_users_next_turn(monkeypatch):
+def test_a_base_without_a_template_stops_at_the_users_next_turn(asked):
     write_model(template=None)
     tune(data=write_rows("rows.jsonl", [chat("Who?", "Me.")]), steps=1)
-    stops = []
-    complete = Generator.complete
-    monkeypatch.setattr(Generator, "complete", lambda *given: stops.append(given[2].stop) or complete(*given))
     homespun.compare("run", data="rows.jsonl", **QUICK)
-    assert stops == ["\nUser:", ()]
+    assert [stop for _, stop in asked] == ["\nUser:", ()]
 
 
 def test_several_runs_have_each_base_once_and_one_model_in_memory(run, monkeypatch):
@@ -199,13 +196,14 @@ def test_the_default_length_fits_the_references_and_long_prompts_are_left_out(ru
     assert "row 2 of data: for base, the prompt has" in caplog.text
 
 
-def test_a_base_is_asked_in_its_own_template_and_thinks_only_if_the_reference_does(prompts):
+def test_a_base_is_asked_in_its_own_template_and_thinks_only_if_the_reference_does(asked):
     write_model(
         template=CHATML + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
     )
     rows = write_rows("rows.jsonl", [chat("Who?", "Me.", "Why?", "Wool.") | {"system": "Be brief."}])
     tune(data=rows, chat_template="plain", steps=1)
     homespun.compare("run", data=rows, **QUICK)
+    prompts = [prompt for prompt, _ in asked]
     assert prompts[0].endswith("<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n<think></think>")
     assert prompts[1] == "System:\nBe brief.\n\nUser:\nWho?\n\nAssistant:\nMe.<|im_end|>\n\nUser:\nWhy?\n\nAssistant:\n"
 
@@ -213,12 +211,12 @@ def test_a_base_is_asked_in_its_own_template_and_thinks_only_if_the_reference_do
         homespun.compare("run")
 
 
-def test_a_run_that_was_asked_to_think_in_training_is_asked_again(prompts):
+def test_a_run_that_was_asked_to_think_in_training_is_asked_again(asked):
     write_model(template=CHATML + "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}")
     rows = write_rows("rows.jsonl", [{"prompt": "Who?", "reasoning": "Hm.", "completion": "Me."}])
     tune(data=rows, val_data=rows, steps=1)
     homespun.compare("run", **QUICK)
-    assert [prompt.endswith("<think>") for prompt in prompts] == [True, True]
+    assert [prompt.endswith("<think>") for prompt, _ in asked] == [True, True]
     assert [answer["answer"] for answer in answers()[0]["answers"]] == ["", ""]  # both were cut off in their thoughts
 
 

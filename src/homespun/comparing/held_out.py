@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from homespun.comparing.contenders import Contender
-from homespun.comparing.overlap import read_options_of, row_numbers
+from homespun.comparing.overlap import files_of, read_options_of, row_numbers
 from homespun.data.dataset import Dataset, DatasetOptions
 from homespun.data.images import measure
 from homespun.data.kinds import detect_kind, kind_of
@@ -77,17 +77,18 @@ def read_held_out(settings: Settings, run: Contender, others: Sequence[Contender
     if not data.holds_out:
         raise InputError(f"{run.name} had too little data to hold any out. Name rows that it never saw in --data.")
 
-    files = data.files.val or data.files.train
+    run_files = files_of(run.folder)
+    files = run_files.val or run_files.train
     options = read_options_of(run.folder)
     description = f"the held-out data of {run.name}"
     if run.trained_on_chats:
-        numbers = None if data.files.val else row_numbers(data.val)
+        numbers = None if run_files.val else row_numbers(data.val)
         rows = _read_rows(files, options, numbers, settings.max_rows, needs_references)
         return HeldOut(description, files, options, rows)
 
     if settings.max_rows:
         raise InputError(f"{run.name} held out text, and not rows. To use max_rows, name the text in --data.")
-    if data.files.val:
+    if run_files.val:
         return HeldOut(description, files, options)
     for other in others:
         if other.model.tokenizer.definition != run.model.tokenizer.definition:
