@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from chat_support import chat, tune, write_model
-from support import CPUS, assert_same_run, column, interrupt, tensors, train, write_corpus, write_rows
+from support import assert_same_run, column, interrupt, tensors, train, write_corpus, write_rows
 
 import homespun
 from homespun import InputError, charts
@@ -65,8 +65,8 @@ def drawn(monkeypatch):
         (train, "cpu", {"average": 0.9, "momentum": 0.9, "beta1": 0.9, "beta2": 0.95}),
         (train, "mlx:cpu", {"optimizer": "adamw", "optimizer_bits": 8, "weight_storage": "bfloat16"}),
         (tune_on_orders, "cpu", {"lora_dropout": 0.3, "lora_rank": 4, "batch_size": 8}),
-        (tune_on_orders, "mlx:cpu", {"method": "qlora"}),
-        (tune_on_orders, "cpu", {"method": "full"}),
+        pytest.param(tune_on_orders, "mlx:cpu", {"method": "qlora"}, marks=pytest.mark.slow),
+        pytest.param(tune_on_orders, "cpu", {"method": "full"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_chain_of_three_equals_one_long_run(start, device, settings):
@@ -94,7 +94,6 @@ def test_no_row_comes_again_within_the_epoch_when_the_batch_size_changes(start, 
 @pytest.mark.parametrize("killed", ["before its first step", "before its first checkpoint", "later"])
 def test_the_same_command_resumes_whatever_became_of_the_parent(killed):
     train("pretrained", steps=2)
-    write_orders()
     tune(model="pretrained", steps=2, seq_len=32, data="corpus.jsonl")
     before = files_of("runs/run")
     go_on(name="unbroken")
@@ -184,6 +183,8 @@ def test_rows_given_in_memory_outlive_the_parent():
     go_on(name="unbroken")
     interrupt(1, go_on)
     shutil.rmtree("runs/run")
+    shutil.rmtree("runs/child/checkpoints")
+    Path("runs/child/metrics.jsonl").unlink()
     go_on()
     assert_same_run("child", "unbroken")
     assert go_on("child", "grandchild", steps=1).steps == 1
@@ -213,7 +214,7 @@ def test_columns_are_taken_over_only_where_the_new_data_has_them():
     assert columns == [["prompt=ask", "completion=reply"], [], []]
 
 
-@pytest.mark.parametrize("device", CPUS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("mlx:cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["pretrained", "tuned"])
 def test_a_released_run_goes_on_with_the_batch_that_it_would_have_had(name, device):
     shutil.copytree(Path(__file__).with_name("fixtures") / "format-1", "stored")

@@ -133,7 +133,8 @@ class RunFolder:
         write_metrics(RunFolder(target).metrics, (row for row in read_metrics(self.metrics) if row["step"] <= step))
         if (self.path / FOLDER_IN_RUN).is_dir():
             shutil.copytree(self.path / FOLDER_IN_RUN, target / FOLDER_IN_RUN, copy_function=link_or_copy)
-        if lineage := self.manifest().parent:
+        lineage = self.manifest().parent
+        if lineage and self.ancestors():
             RunFolder(self.path / PARENT)._copy_history(lineage.step, target / PARENT)
 
     def write_config(self, config: RunConfig) -> None:

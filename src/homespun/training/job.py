@@ -26,11 +26,12 @@ from homespun.settings.presets import LENGTH_DEPENDENT, finetuning_batch_size, f
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS
 from homespun.storage.safetensors_io import Array
-from homespun.training.datasets import load_datasets, new_lineage
+from homespun.training.datasets import load_datasets
 from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
 from homespun.training.job_tokenizer import choose_tokenizer
-from homespun.training.parent import Parent, rewarmed_lr
+from homespun.training.lineage import new_lineage, rewarmed_lr
+from homespun.training.parent import Parent
 from homespun.training.resolve import JobSpec
 
 log = logging.getLogger(__name__)

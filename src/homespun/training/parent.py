@@ -1,7 +1,6 @@
 """The run that `continue_from` names, and the settings that a new run takes over from it."""
 
 import contextlib
-import logging
 import os
 import shlex
 from dataclasses import dataclass
@@ -33,8 +32,6 @@ from homespun.settings.schema import (
 )
 from homespun.storage.files import fingerprint
 from homespun.storage.leases import Lease
-
-log = logging.getLogger(__name__)
 
 # These decide what the parent's tensors, its optimizer state and its tokens mean.
 FIXED = (
@@ -76,10 +73,6 @@ NOT_INHERITED = (
 OF_THE_DATA = ("data", "val_data", "columns", "mix", "max_rows", "hub_tokens")
 
 REWARM = 0.05  # the share of a continued run over which the rate rises again
-# Pretraining goes back to its full rate if the new run is at least this share of those before it, and otherwise to less,
-# in proportion. Both figures were tuned on a small model.
-FULL_REWARM_SHARE = 0.5
-MIN_REWARM_SCALE = 0.05
 
 
 @dataclass(frozen=True)
@@ -231,32 +224,6 @@ class Parent:
                 f"A run that continues {name} takes over its model, tokenizer and optimizer state, but "
                 f"{'; '.join(changes)}. Leave that out, or start afresh from its weights with --model {name}."
             )
-
-
-def rewarmed_lr(parent: Parent, config: RunConfig, steps: int | None, earlier_steps: int) -> float:
-    """The peak rate for a run of `steps`, or of the config's minutes, that goes on pretraining.
-
-    Warming up again undoes what the parent's decay gained, and a short run has no time to win that back.
-    """
-    state = parent.checkpoint.state
-    if parent.manifest.base or not state.finished or parent.config.schedule == "constant":
-        return config.lr
-    if steps is None:
-        assert config.minutes
-        share = 60 * config.minutes / state.seconds * state.step / earlier_steps
-    else:
-        share = steps * config.batch_size / (earlier_steps * parent.config.batch_size)
-    scale = min(max(share / FULL_REWARM_SHARE, MIN_REWARM_SCALE), 1.0)
-
-    chain = [folder.manifest() for folder in (parent.folder, *parent.folder.ancestors())]
-    if all({"lr", "lr_sweep"}.isdisjoint(manifest.given) for manifest in chain):
-        peak = chain[-1].settings["lr"]  # the parent's own may have been lowered already
-        if scale < 1:
-            log.info(f"This run is short beside those before it, so its rate rises to only {scale:.0%} of {peak:g}.")
-        return float(f"{scale * peak:.2g}")
-    if scale < 1:
-        log.info(f"At its parent's rate, so short a run may end worse than it began. Try --lr {scale * config.lr:.2g}.")
-    return config.lr
 
 
 def continue_command(folder: RunFolder, **settings: Any) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from homespun.data.kinds import CHAT, TEXT, DataKind
 from homespun.data.readers.hub import is_remote
+from homespun.data.stored_rows import with_copies_in
 from homespun.errors import InputError
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_base
@@ -37,7 +38,7 @@ class Run(ExitStack):
         self.spec = resolve(
             settings,
             demo=not settings.data,
-            base=self._stored_base(settings, stored),
+            base=None if settings.continue_from else self._stored_base(settings, stored),
             data_kind=self._stored_data_kind(settings, stored),
             parent=Parent.kept_by(self.folder, settings) if stored else None,
         )
@@ -93,6 +94,7 @@ class Run(ExitStack):
             log.info("The old run is now %s", aside.path)
             if parent and parent.child:  # a run that never took a step is made anew from its own copies
                 parent = parent.in_child(aside)
+                manifest = replace(manifest, settings=with_copies_in(parent.folder.path, manifest.settings))
         base_run = parent.base_copy() if parent else None
         if job.base and not base_run:
             base_run = RunFolder.find(job.base.path)
@@ -106,9 +108,7 @@ class Run(ExitStack):
 
     def _stored_base(self, settings: Settings, stored: RunManifest | None) -> Pretrained | None:
         """A run that was fine-tuned from another goes on from its own copy, whatever has become of that one."""
-        if settings.continue_from or not (
-            stored and stored.base and self.folder.base_copy() and self.folder.has_trained()
-        ):
+        if not (stored and stored.base and self.folder.base_copy() and self.folder.has_trained()):
             return None
         spellings = (RUNS / settings.model, Path(settings.model).expanduser())
         if stored.base["name"] not in [str(path.resolve()) for path in spellings]:
