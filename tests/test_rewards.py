@@ -1,6 +1,7 @@
 """The built-in metrics, and users' functions with TRL's reward signature."""
 
 import asyncio
+import json
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,11 @@ def test_tool_calls_are_compared_by_name_and_arguments():
     right = '<tool_call>{"arguments": {"kilos": 2, "item": "wool"}, "name": "weigh"}</tool_call>'
     texts = [right, "Let me see. " + right, right.replace("2", "3"), right * 2, ""]
     assert score("exact", [CALLING] * 5, texts).values == [1, 1, 0, 0, 0]
+
+
+def test_a_call_that_the_reference_spells_out_is_text():
+    text = json.dumps([CALL])
+    assert score("json", [{"prompt": "?", "completion": text, "tools": [{"name": "weigh"}]}], [text]).values == [1]
 
 
 def test_tool_calls_in_a_templates_own_syntax():

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from homespun.comparing.contenders import Contender
-from homespun.comparing.overlap import files_of, read_options_of, row_numbers
+from homespun.comparing.overlap import row_numbers
 from homespun.data.dataset import Dataset, DatasetOptions
 from homespun.data.images import measure
 from homespun.data.kinds import detect_kind, kind_of
@@ -19,7 +19,7 @@ from homespun.data.stored_rows import source_name
 from homespun.data.text import open_text
 from homespun.errors import InputError
 from homespun.settings.schema import Settings
-from homespun.training.datasets import stored_datasets
+from homespun.training.datasets import stored_datasets, stored_files
 
 log = logging.getLogger(__name__)
 
@@ -77,9 +77,9 @@ def read_held_out(settings: Settings, run: Contender, others: Sequence[Contender
     if not data.holds_out:
         raise InputError(f"{run.name} had too little data to hold any out. Name rows that it never saw in --data.")
 
-    run_files = files_of(run.folder)
+    spec, run_files = stored_files(run.folder)
     files = run_files.val or run_files.train
-    options = read_options_of(run.folder)
+    options = ReadOptions.of(spec.config)
     description = f"the held-out data of {run.name}"
     if run.trained_on_chats:
         numbers = None if run_files.val else row_numbers(data.val)

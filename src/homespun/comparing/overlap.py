@@ -13,25 +13,11 @@ from homespun.data.readers.files import content_key
 from homespun.data.readers.rows import ReadOptions, RowStats
 from homespun.errors import InputError
 from homespun.runs.folder import RunFolder
-from homespun.settings.run_config import RunConfig
 from homespun.storage.files import fingerprint
-from homespun.training.datasets import stored_datasets
-from homespun.training.inputs import DataFiles, find_data_files
-from homespun.training.parent import Parent
-from homespun.training.resolve import JobSpec
+from homespun.training.datasets import stored_datasets, stored_files
 from homespun.units import counted
 
 log = logging.getLogger(__name__)
-
-
-def read_options_of(folder: RunFolder) -> ReadOptions:
-    return ReadOptions.of(RunConfig.model_validate(folder.manifest().settings))
-
-
-def files_of(folder: RunFolder) -> DataFiles:
-    run = Parent(str(folder.path), folder, folder.manifest())
-    spec = JobSpec(run.config, run.config, run.data_kind, None, None, run.manifest.split_version, parent=run)
-    return find_data_files(spec, run.manifest.contents)
 
 
 def row_numbers(dataset: Dataset) -> set[int]:
@@ -74,7 +60,8 @@ def warn_of_seen_text(contender: Contender, files: Sequence[Path]) -> None:
 
 def _trained_rows(folder: RunFolder) -> Iterator[PromptRow]:
     numbers = row_numbers(stored_datasets(folder).train)
-    rows = read_prompts(files_of(folder).train, read_options_of(folder), RowStats(skip_bad_rows=True))
+    spec, files = stored_files(folder)
+    rows = read_prompts(files.train, ReadOptions.of(spec.config), RowStats(skip_bad_rows=True))
     return (row for row in rows if row.number in numbers)
 
 

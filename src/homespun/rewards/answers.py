@@ -38,7 +38,9 @@ def reference_answer(message: Message) -> Answer:
 def generated_answer(raw: str, token_ids: Sequence[int], row: PromptRow, template: ChatTemplate) -> Answer:
     reasoning, text = _split_off_reasoning(raw)
     expected_calls = reference_answer(row.reference).calls if row.reference else ()
-    calls = list(_calls_in(text)) if expected_calls or row.prompt.tools else []
+    # Where the reference is a text, even one that spells out a call, the answer is taken as text too.
+    may_call = expected_calls if row.reference else row.prompt.tools
+    calls = list(_calls_in(text)) if may_call else []
     if expected_calls and not calls and _writes_calls_of(text, row, template):
         calls = list(expected_calls)
     return Answer(text=text.strip(), reasoning=reasoning.strip(), calls=calls, raw=raw, token_ids=token_ids)

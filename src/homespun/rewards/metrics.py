@@ -56,10 +56,10 @@ class Metric:
         return Rewards([float(self._is_right(answer, row)) for row, answer in zip(rows, answers, strict=True)])
 
     def _is_right(self, answer: Answer, row: PromptRow) -> bool:
-        """Where either of the two calls tools, only the calls count."""
+        """Where the reference calls tools, only the calls count."""
         assert row.reference
         reference = reference_answer(row.reference)
-        if reference.calls or answer.calls:
+        if reference.calls:
             return _same_json(list(answer.calls), list(reference.calls))
         return self.can_parse(answer.text) and self.matches(self.parse(answer.text), self.parse(reference.text))
 

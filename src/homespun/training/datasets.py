@@ -59,6 +59,12 @@ def load_datasets(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, lineage
 
 def stored_datasets(folder: RunFolder, moved_to: list[str] | None = None) -> Datasets:
     """What a run trained and validated on, from its files, which must be as they were. No model is opened."""
+    spec, files = stored_files(folder, moved_to)
+    return load_datasets(spec, files, folder.tokenizer(), folder.manifest().parent)
+
+
+def stored_files(folder: RunFolder, moved_to: list[str] | None = None) -> tuple[JobSpec, DataFiles]:
+    """How a run read its data, and from which files. Raises InputError if they are not as they were."""
     run = Parent(str(folder.path), folder, folder.manifest())
     config = run.config.replace(data=moved_to) if moved_to else run.config
     spec = JobSpec(config, config, run.data_kind, None, None, run.manifest.split_version, parent=run)
@@ -66,4 +72,4 @@ def stored_datasets(folder: RunFolder, moved_to: list[str] | None = None) -> Dat
     for key, digest in data_digests(spec, files).items():
         if digest != run.manifest.contents.get(key):
             raise InputError(f"The content of {', '.join(getattr(config, key))} has changed since the run read it.")
-    return load_datasets(spec, files, folder.tokenizer(), run.manifest.parent)
+    return spec, files
