@@ -135,7 +135,7 @@ class Attention:
         """From and to (1, tokens, heads, head_dim)."""
         q = self.rotary.rotate_tokens(q, feeds, positions)
         by_group = zip(feeds.groups, feeds.split(q), cached[::2], cached[1::2], strict=True)
-        attended = feeds.join(self._attend_in_group(*own, bias_table, feeds) for own in by_group)
+        attended = feeds.join([self._attend_in_group(*own, bias_table, feeds) for own in by_group])
         if images := self._two_way_images(positions):
             k, v = (array.swapaxes(1, 2) for array in cached)
             attended = images.attend_both_ways(attended, q, k, v, self.scale, self.config.window)

@@ -21,7 +21,15 @@ from homespun.backends.mlx.model import Chunk, ForwardOptions, ModelOutput, Weig
 from homespun.backends.mlx.rotary import Positions
 from homespun.backends.mlx.sequences import PackedSequences, Sequences
 from homespun.model.quantization import PARTS
-from homespun.model.spec import EMBEDDING, PER_LAYER_NORM, PER_LAYER_PROJECTION, PER_LAYER_TABLE, ModelSpec, by_module
+from homespun.model.spec import (
+    EMBEDDING,
+    PER_LAYER_NORM,
+    PER_LAYER_PROJECTION,
+    PER_LAYER_TABLE,
+    ModelSpec,
+    Modules,
+    by_module,
+)
 
 LOOKED_UP = "output"  # stands beside a table's `weight`, for the tokens' rows: see `Decoder.differentiable_inputs`
 
@@ -40,6 +48,7 @@ class Decoder:
         if config.per_layer_embedding:
             self.table_widths[PER_LAYER_TABLE] = config.num_layers * config.per_layer_embedding.width
         self.trained_tables = [table for table in self.table_widths if f"{table}.weight" in model_spec.trained]
+        self._names_by_layer: dict[tuple[str, ...], list[Modules[str]]] = {}
 
     def forward(
         self, weights: Weights, tokens: mx.array, positions: mx.array, noise: mx.array | None, options: ForwardOptions
@@ -87,6 +96,16 @@ class Decoder:
             return None
         hidden = self.final_norm(weights, rows_of(wanted, slots, last_tokens))
         return self.soft_capped(matmul(hidden, self.head(weights)))  # a quantized head stays quantized
+
+    def by_layer(self, weights: Weights) -> list[LayerWeights]:
+        """The names are parsed only once, as that would be a fifth of the host's time for a generated token."""
+        names = tuple(weights)
+        if names not in self._names_by_layer:
+            _, self._names_by_layer[names] = by_module({name: name for name in names}, self.config)
+        return [
+            {role: {part: weights[name] for part, name in module.items()} for role, module in layer.items()}
+            for layer in self._names_by_layer[names]
+        ]
 
     def look_up(self, weights: Weights, table: str, tokens: mx.array) -> mx.array:
         """In float32. Of a quantized table, only the tokens' rows are dequantized."""
@@ -146,7 +165,7 @@ class DecoderPass:
     def all_layers(self, weights: Weights) -> mx.array:
         """From the tokens to the last layer's residual stream."""
         x, per_layer_inputs = self.embed(weights)
-        _, layer_weights = by_module(weights, self.config)
+        layer_weights = self.decoder.by_layer(weights)
         keys_and_values: dict[int | None, KeysAndValues] = {None: []}  # by their source
         for index, layer in enumerate(self.config.layers):
             shared = keys_and_values[layer.attention.kv_source if layer.attention else None]

@@ -4,7 +4,7 @@ They lie end to end in one row, so each matrix is read once for all of them. Wha
 the sequences that gain one token are a batch together, and each chunk of a prompt is a batch by itself.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate
@@ -26,12 +26,12 @@ class FeedGroup:
     length: int  # how many each gains
     block_masks: Mapping[AttentionConfig, BlockMask]  # empty where attention is fused
 
-    @property
+    @cached_property
     def span(self) -> slice:
         """The cache's rows that it attends to. Those of other slots are among them, as leaving them out is a copy."""
         return slice(self.slots[0], self.slots[-1] + 1)
 
-    @property
+    @cached_property
     def end(self) -> int:
         """The length of its longest sequence."""
         return max(self.starts) + self.length
@@ -43,7 +43,7 @@ class FeedGroup:
     def from_span(self, x: mx.array) -> mx.array:
         return x if self._fills_span else x[self._rows_in_span]
 
-    @property
+    @cached_property
     def _fills_span(self) -> bool:
         return self.slots[-1] - self.slots[0] < len(self.slots)
 
@@ -58,7 +58,7 @@ class FeedGroup:
 
 class CacheWrites(NamedTuple):
     tokens: mx.array | None  # those that are stored, or None for all. A window forgets the start of a long chunk
-    indices: tuple[mx.array, ...]  # of the slot, the head and the place, which broadcast to (tokens, kv_heads)
+    indices: tuple[mx.array, ...]  # of the slot, the head and the place, each (tokens, kv_heads)
 
 
 class Feeds(Sequences):
@@ -77,12 +77,16 @@ class Feeds(Sequences):
 
     def split(self, x: mx.array) -> list[mx.array]:
         """From (1, tokens, ...) to (sequences, length, ...) for each group."""
+        if len(self.slots) == 1:
+            return [x]
         ends = list(accumulate(len(group.slots) * group.length for group in self.groups))
         pieces = mx.split(x, ends[:-1], 1) if len(ends) > 1 else [x]
         shapes = [(len(group.slots), group.length, *x.shape[2:]) for group in self.groups]
         return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
-    def join(self, pieces: Iterable[mx.array]) -> mx.array:
+    def join(self, pieces: Sequence[mx.array]) -> mx.array:
+        if len(self.slots) == 1:
+            return pieces[0]
         return mx.concatenate([piece.reshape(1, -1, *piece.shape[2:]) for piece in pieces], 1)
 
     def last_tokens(self, x: mx.array) -> mx.array:
@@ -115,7 +119,7 @@ class Feeds(Sequences):
             slots, places = slots[is_stored], places[is_stored]
         if window:
             places %= window
-        indices = slots[:, None], np.arange(kv_heads), places[:, None]
+        indices = np.broadcast_arrays(slots[:, None], np.arange(kv_heads), places[:, None])
         return CacheWrites(tokens, tuple(mx.array(index.astype(np.int32)) for index in indices))
 
 

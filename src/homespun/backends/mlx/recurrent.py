@@ -36,9 +36,8 @@ def gated_delta(
     log_decay = -mx.exp(decay["A_log"]) * mx.logaddexp(a.astype(mx.float32) + decay["dt_bias"], 0)
 
     def mix(qkv: mx.array, log_decay: mx.array, beta: mx.array, conv: Module) -> mx.array:
-        return _by_sequence(
-            partial(_convolve_and_recur, conv=conv, config=config), sequences, cache, qkv, log_decay, beta
-        )
+        convolve_and_recur = partial(_convolve_and_recur, conv=conv, config=config)
+        return _by_sequence(convolve_and_recur, sequences, cache, qkv, log_decay, beta)
 
     # This part is a small share of the layer's arithmetic, and would be most of what it keeps for the backward pass.
     run = mix if cache else mx.checkpoint(mix)
@@ -69,7 +68,7 @@ def _by_sequence(
         return sequences.apply(partial(mix, state=None), *arrays)
     assert isinstance(sequences, Feeds)
     by_group = zip(sequences.groups, *map(sequences.split, arrays), strict=True)
-    return sequences.join(mix(*own, state=cache.of(group.slots)) for group, *own in by_group)
+    return sequences.join([mix(*own, state=cache.of(group.slots)) for group, *own in by_group])
 
 
 def _convolve_and_recur(

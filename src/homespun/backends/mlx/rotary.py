@@ -88,9 +88,8 @@ class Rotary:
         if self.config.rope is None:
             return x
         if self.counts_along_rows(positions) and positions.firsts:  # as a row for each token, any feeds take one kernel
-            return self.rotate_rows(x.reshape(-1, x.shape[2], 1, x.shape[3]), positions, positions.offsets).reshape(
-                x.shape
-            )
+            by_token = x.reshape(-1, x.shape[2], 1, x.shape[3])
+            return self.rotate_rows(by_token, positions, positions.offsets).reshape(x.shape)
         if self.counts_along_rows(positions):
             return sequences.apply(lambda rows: self.rotate_rows(rows.swapaxes(1, 2), positions).swapaxes(1, 2), x)
         if (mrope := positions.mrope) is not None:
