@@ -27,7 +27,6 @@ from homespun.optim.rules import Rates
 
 pytestmark = pytest.mark.mlx
 
-OTHER_FAMILIES = [pytest.param(name, marks=pytest.mark.slow) for name in MODELS if name not in FAMILIES]
 TEXTS = np.random.default_rng(0).integers(0, 297, (6, 80)).tolist()
 SLOTS = 5
 CAPACITY = 70
@@ -48,6 +47,10 @@ SCHEDULE = [
     {3: 1},
     {0: 1, 1: 1, 2: 1, 3: 1, 4: 1},
 ]
+
+
+def slow_but(quick, names):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def follow_schedule(engine):
@@ -91,7 +94,7 @@ def small_first_cache(monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", FAMILIES + OTHER_FAMILIES)
+@pytest.mark.parametrize("name", slow_but(FAMILIES, MODELS))
 def test_every_family_equals_transformers(name, device):
     for execution in ({}, {"attention": "blockwise", "attention_block": 16, "disabled": ALL_PATHS}):
         engine = engine_of(tiny(name), device, optimizer=None, **execution)
@@ -119,7 +122,7 @@ LIBRARY_MODELS = {
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", LIBRARY_MODELS)
+@pytest.mark.parametrize("family", slow_but(["cohere2"], LIBRARY_MODELS))
 def test_the_models_of_mlx_lm_equal_transformers(family, device):
     model = reference_model(family, **LIBRARY_MODELS[family])
     if family == "cohere2":  # mlx-lm reads the layers' types from this key, which transformers drops
@@ -143,7 +146,7 @@ def test_a_model_of_mlx_lm_that_cannot_batch_goes_a_sequence_at_a_time(fault, mo
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["sinks", "prefix", "relative"])
+@pytest.mark.parametrize("name", slow_but(["sinks"], ["sinks", "prefix", "relative"]))
 def test_attention_patterns_equal_a_dense_reference(name, device):
     model, _, expected = test_attention.dense_reference(name)
     engine = test_attention.engine_with(model, test_attention.pattern_named(name), device)
@@ -156,7 +159,7 @@ def test_attention_patterns_equal_a_dense_reference(name, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", test_vision_families.QUICK_KINDS)
+@pytest.mark.parametrize("kind", slow_but(["qwen3_vl"], ["qwen3_vl", "gemma4"]))
 def test_images_and_text_share_a_step(kind, device):
     write_vision_model(kind)
     model = with_tower(open_model("base"))
@@ -182,7 +185,7 @@ def test_images_and_text_share_a_step(kind, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-small", "phi4-longrope"])
+@pytest.mark.parametrize("name", slow_but(["phi4-longrope"], ["qwen3.5-moe", "gemma4-small", "phi4-longrope"]))
 def test_a_streamed_quantized_base_is_read_once_for_all_the_feeds(name, device, engines, monkeypatch):  # noqa: F811
     model_spec = tiny(name, "qlora", **{"hidden_size_per_layer_input": 64} if name == "gemma4-small" else {})
     resident, streamed = engines(model_spec, device, offload=everything(model_spec))
