@@ -173,7 +173,7 @@ def test_a_default_run_is_validated_after_each_epoch_and_resumes():
 
 
 def test_a_continued_run_that_only_harms_names_its_parent(caplog):
-    parent = tune("parent", steps=1, method="full")
+    parent = tune("parent", steps=8, lr=0.01, method="full")
     run = homespun.train(continue_from="parent", steps=2, lr=1, device="cpu")
     assert run.val_loss_before == pytest.approx(parent.val_loss)
     assert f"Keep to the parent (--run {parent.path.resolve()})" in caplog.text
