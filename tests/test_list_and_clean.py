@@ -251,6 +251,7 @@ def test_nothing_is_removed_through_a_link(finished, own_cache):
     copy_run("run.old-1")
     copy_run("linked", "linked")
     entries = [make_entry("text", 1), make_entry("chats", 1)]
+    Path("runs/favourite").symlink_to(copy_run("run.old-2").path.absolute())
     Path("elsewhere").mkdir()
     moved = ["runs/run.old-1", "runs/linked/checkpoints", finished.checkpoints.path(5), own_cache / "text", entries[1]]
     for number, path in enumerate(map(Path, moved)):
@@ -280,6 +281,7 @@ def test_a_base_without_a_copy_stays_for_the_run_that_needs_it(finished):
     assert (list(states()), steps_of()) == (["run"], [6])
 
 
+@pytest.mark.slow
 def test_a_run_with_a_copy_of_its_base_outlives_that_base(finished):
     homespun.train(model="run", name="child", data="corpus.jsonl", method="lora", steps=1, seq_len=32, device="cpu")
     before = homespun.eval("child", "corpus.jsonl", device="cpu").loss
@@ -290,6 +292,26 @@ def test_a_run_with_a_copy_of_its_base_outlives_that_base(finished):
     [child] = homespun.list_runs().runs
     assert (child.name, Path(child.base).name, child.method) == ("child", "run", "lora")
     assert homespun.eval("child", "corpus.jsonl", device="cpu").loss == before
+
+
+def test_a_continued_run_keeps_what_it_needs_of_its_parent(finished):
+    def go_on(name, **settings):
+        return homespun.train(continue_from="run", name=name, steps=2, device="cpu", **settings)
+
+    homespun.clean(yes=True)
+    go_on("straight")
+    shutil.copytree("runs/straight", "runs/child")
+    for path in RunFolder.named("child").checkpoints.paths().values():  # as after a kill before the first save
+        shutil.rmtree(path)
+    finished.set_aside()
+    gc.collect()
+
+    homespun.clean(yes=True)
+    assert states() == {"child": "stopped", "straight": "finished"}
+    assert (steps_of("runs/child/parent"), steps_of("runs/straight/parent")) == ([6], [])
+    go_on("child")
+    assert_same_run("child", "straight")
+    assert [Path(run.parent).name for run in homespun.list_runs().runs] == ["run", "run"]
 
 
 def test_the_runs_of_the_first_release_are_listed_and_keep_their_models(own_cache):

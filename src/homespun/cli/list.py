@@ -43,9 +43,12 @@ def _cells(run: "ListedRun") -> tuple[str, ...]:
 
 
 def _base(run: "ListedRun") -> str:
-    if run.base:
-        return _without_folders(run.base)
-    return f"{_without_folders(run.model)}, from scratch" if run.model else UNKNOWN
+    if run.model is None:
+        return UNKNOWN
+    model = _without_folders(run.base or run.model)
+    if run.parent:
+        return f"{model}, continuing {_without_folders(run.parent)}"
+    return model if run.base else f"{model}, from scratch"
 
 
 def _without_folders(model: str) -> str:

@@ -22,6 +22,7 @@ class ListedRun:
     modified: str  # in ISO 8601
     model: str | None = None  # the `model` setting
     base: str | None = None  # the model that it was fine-tuned from. A pretrained run has none
+    parent: str | None = None  # the run that it continues
     method: str | None = None
     step: int | None = None  # the latest of a running run, and otherwise the one that a resume starts from
     val_loss: float | None = None  # of the best checkpoint
@@ -67,8 +68,13 @@ def _describe(folder: RunFolder) -> ListedRun | None:
 
 def _with_model(run: ListedRun, folder: RunFolder) -> ListedRun:
     manifest = folder.manifest()
-    base = str(manifest.base["name"]) if manifest.base else None
-    return replace(run, model=str(manifest.settings["model"]), base=base, method=str(manifest.settings["method"]))
+    return replace(
+        run,
+        model=str(manifest.settings["model"]),
+        base=str(manifest.base["name"]) if manifest.base else None,
+        parent=str(manifest.parent.name) if manifest.parent else None,
+        method=str(manifest.settings["method"]),
+    )
 
 
 def _with_progress(run: ListedRun, folder: RunFolder) -> ListedRun:

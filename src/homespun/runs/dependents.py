@@ -18,7 +18,9 @@ PATH_SETTINGS = ("model", "adapter", "tokenizer", "chat_template", "attention_co
 class Dependent:
     folder: RunFolder
     base: tuple[str, int] | None  # the name and step of a run that it was fine-tuned from, and has no copy of
-    paths: list[Path]  # the files and folders that its settings name
+    paths: list[
+        Path
+    ]  # the files and folders that its settings name, and its own folder, which may be a link to another
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Dependent":
@@ -29,7 +31,7 @@ class Dependent:
             record = read_json(folder.path / "run.json")
             paths = _named_paths(record["settings"], has_own_base=folder.base_copy() is not None)
             base = _base_without_copy(folder.path)
-        return cls(folder, base, paths)
+        return cls(folder, base, [*paths, folder.path.resolve()])
 
     def needs_checkpoint(self, run_name: str, step: int) -> bool:
         """Only the name is compared, because a base is still found after it was moved aside, or its project moved."""
