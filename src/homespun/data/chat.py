@@ -21,6 +21,7 @@ from homespun.data.image_tokens import image_files
 from homespun.data.readers.files import content_key, file_versions, require_unchanged
 from homespun.data.readers.rows import ReadOptions, Row, RowStats
 from homespun.data.shuffle import ends_of_sources, mixed, shuffled
+from homespun.data.stored_rows import source_name
 from homespun.data.tokenizer import Tokenizer
 from homespun.storage.cache import cached
 from homespun.storage.files import read_json, write_json
@@ -286,7 +287,7 @@ def _digest(tokens: bytes, image_refs: Sequence[ImageRef]) -> int:
 
 
 def _write_cache(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOptions, folder: Path) -> None:
-    log.info("Tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
+    log.info("Tokenizing %s", source_name(files[0]) if len(files) == 1 else f"{len(files):,} files")
     template = ChatTemplate(tokenizer)
     row_stats = RowStats(options.read_options.skip_bad_rows)
     index = array("q")  # the entries' numbers end to end, which takes far less memory than a list of tuples

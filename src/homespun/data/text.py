@@ -22,6 +22,7 @@ from homespun.data.readers.documents import Document, locate_documents
 from homespun.data.readers.files import content_key, file_versions, require_unchanged
 from homespun.data.readers.rows import ReadOptions, Row, RowStats
 from homespun.data.shuffle import ends_of_sources, mixed, shuffled
+from homespun.data.stored_rows import source_name
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
 from homespun.storage.cache import cached
@@ -322,7 +323,7 @@ def open_text(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOptio
 
 
 def _write_cache(files: Sequence[Path], tokenizer: Tokenizer, read_options: ReadOptions, folder: Path) -> None:
-    log.info("Tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
+    log.info("Tokenizing %s", source_name(files[0]) if len(files) == 1 else f"{len(files):,} files")
     row_stats = RowStats(read_options.skip_bad_rows)
     with (folder / "tokens.bin").open("wb") as file, (folder / "lengths.bin").open("wb") as lengths_file:
         writer = _TokenWriter(file, lengths_file, tokenizer, read_options.parse_special_tokens)
@@ -334,7 +335,7 @@ def _write_cache(files: Sequence[Path], tokenizer: Tokenizer, read_options: Read
         file.flush()
         os.fsync(file.fileno())
     if writer.tokens == 0:
-        raise InputError(f"There is no text in {files[0]}: {row_stats}.")
+        raise InputError(f"There is no text in {source_name(files[0])}: {row_stats}.")
     metadata = {
         "dtype": writer.dtype,
         "tokens": writer.tokens,

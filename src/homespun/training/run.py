@@ -92,6 +92,8 @@ class Run(ExitStack):
                 raise self.folder.in_use_error()
             aside = RunFolder(self.folder.set_aside())
             log.info("The old run is now %s", aside.path)
+            # The old run's config.yaml names its copy of rows that were given in memory, which has moved with it.
+            manifest = replace(manifest, settings=with_copies_in(aside.path, manifest.settings))
             if parent and parent.child:  # a run that never took a step is made anew from its own copies
                 parent = parent.in_child(aside)
                 manifest = replace(manifest, settings=with_copies_in(parent.folder.path, manifest.settings))
