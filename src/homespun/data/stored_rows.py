@@ -31,6 +31,11 @@ def source_of(path: str | Path) -> str | None:
     return f"{match['setting']}[{match['index']}]" if match["index"] else match["setting"]
 
 
+def identity(entry: str) -> str:
+    """Equal for two entries of the same stored rows, whichever argument they were given as and wherever they lie."""
+    return _name_of(entry).partition(".")[0] if source_of(entry) else entry
+
+
 def source_name(path: str | Path) -> str:
     """A data file, as a message calls it."""
     return source_of(path) or str(path)

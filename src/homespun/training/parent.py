@@ -13,6 +13,7 @@ from homespun.data.kinds import CHAT, TEXT, DataKind
 from homespun.data.readers.hub import ALL_TOKENS, PEEK_TOKENS, is_remote
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.selection import choose_kind
+from homespun.data.stored_rows import identity
 from homespun.errors import InputError
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import find_moved, open_base, read_model_spec, require_trust
@@ -185,7 +186,8 @@ class Parent:
             return stored["val_data"]
         val_data = self.config.val_data
         is_read_alike = columns == self.config.columns and data_kind is self.data_kind
-        return val_data if is_read_alike and set(val_data).isdisjoint(data) and not _missing(val_data) else []
+        is_apart = set(map(identity, val_data)).isdisjoint(map(identity, data))
+        return val_data if is_read_alike and is_apart and not _missing(val_data) else []
 
     def _own_data(self, settings: Settings) -> dict[str, Any]:
         values: dict[str, Any] = {}
