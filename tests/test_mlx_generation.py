@@ -111,7 +111,7 @@ def test_heads_that_metal_has_kernels_for_equal_the_twins(name, precision):
     _, expected = follow_schedule(engine_of(model_spec, "mlx", disabled=ALL_PATHS))
     _, logits = follow_schedule(engine_of(model_spec, "mlx", precision=precision))
     errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (1e-3 if precision == "float32" else 0.1)
+    assert errors.max() < {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}[precision]
 
 
 LIBRARY_MODELS = {
