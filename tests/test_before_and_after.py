@@ -1,6 +1,7 @@
 """What a fine-tune holds out, how long it runs by default, and what it says of its result."""
 
 import json
+import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -193,3 +194,9 @@ def test_an_older_run_resumes_with_its_own_split_and_length(monkeypatch):
     path.write_text(json.dumps(stored))
     assert tune(**settings).steps == 2
     assert_same_run("run", "whole")
+
+
+def test_the_walkthrough_has_the_split_and_the_length_that_it_shows():
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/bookings.py"), run_name="__main__")
+    job = job_of([], data="bookings.csv", columns="prompt=message,completion=booking")
+    assert (len(job.val), job.workload.steps) == (6, 70)

@@ -57,7 +57,7 @@ def _print_summary(result: Trained, device: str | None) -> None:
 
     name = shlex.quote(result.name)
     print_result("\nWhat to try next:")
-    if manifest.chat and manifest.base:
+    if manifest.base:
         data = " --data YOUR_TEST_ROWS" if manifest.val_examples == 0 else ""
         print_result(f"  homespun compare {name}{data}")
     if manifest.chat:
