@@ -217,8 +217,8 @@ def test_compare_and_a_continued_run_need_neither_the_cache_nor_the_parent():
     assert homespun.compare(child, data=pd.DataFrame(rows[4:]), **options).models == held_out.models
 
 
-def test_validation_rows_are_not_inherited_by_a_run_that_trains_on_them():
+def test_a_continued_run_knows_its_parents_validation_rows():
     rows = corpus()
     parent = train("parent", data=rows[:30], val_data=rows[30:], steps=1)
-    child = homespun.train(continue_from=parent, data=rows[30:], steps=1, device="cpu")
-    assert RunFolder(child.path).manifest().settings["val_data"] == []
+    with pytest.raises(InputError, match="All of this data was held out"):
+        homespun.train(continue_from=parent, data=rows[30:], steps=1, device="cpu")
