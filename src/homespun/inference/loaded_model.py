@@ -30,6 +30,9 @@ class LoadedModel:
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
 
+    def __repr__(self) -> str:
+        return f"LoadedModel(chat={self.chat})"
+
     @property
     def chat(self) -> bool:
         """Whether a text prompt is answered through the chat template. Otherwise it is continued."""
