@@ -24,7 +24,7 @@ from homespun.backends.torch import layers
 from homespun.backends.workload import Workload
 from homespun.data.batching import IGNORE_INDEX, PAD_MULTIPLE, Example, split_micro_batches
 from homespun.hardware.known_devices import known_device
-from homespun.inference.sampler import PREFILL_CHUNK
+from homespun.inference.scheduler import PREFILL_CHUNK
 from homespun.model.config import read_model_config
 from homespun.model.lora import LoraConfig
 from homespun.model.quantization import QuantConfig

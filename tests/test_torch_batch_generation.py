@@ -63,7 +63,7 @@ def follow_script(engine, expected_logits, atol=2e-4):
         if isinstance(step, tuple):
             action, source, *target = step
             getattr(sequences, action)(source, *target)
-            held |= {slot: held[source] for slot in target} or {source: None}
+            held |= dict.fromkeys(target, held[source]) or {source: None}
             continue
         feeds = [Feed(slot, random.integers(0, 20, count).tolist()) for slot, count in step.items()]
         scored = list(step)[-3:]

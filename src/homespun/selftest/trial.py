@@ -9,8 +9,10 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
+from homespun.backends.batch_generation import Feed
 from homespun.backends.costs import costs_for
 from homespun.backends.engine import Engine, ExecutionConfig, open_engine
+from homespun.backends.sampling import Draw, LogitFilters
 from homespun.data.batching import Batch, Example, split_micro_batches
 from homespun.hardware.devices import Device, Precision
 from homespun.model.architecture import ModelConfig
@@ -186,7 +188,7 @@ class TrialRun:
 
     def compute(self) -> dict[str, Array]:
         """Everything that a run asks of an engine. The results are named as a user would be told of them."""
-        results = self._score() | self._generate()
+        results = self._score() | self._generate() | self._generate_together()
         if self.optimizer:
             results |= self._forward_backward()
             results |= self._update()
@@ -205,6 +207,17 @@ class TrialRun:
         following = tokens[PROMPT_TOKENS : PROMPT_TOKENS + GENERATED_TOKENS]
         results["the generated logits"] = np.stack([generation.extend([token]).copy() for token in following])
         return results
+
+    def _generate_together(self) -> dict[str, Array]:
+        """Sequences of different lengths decode in one step, which has kernels of its own."""
+        tokens = self.even[0].inputs.tolist()
+        vocab_size = self.model_spec.config.vocab_size
+        draw = Draw(LogitFilters(temperature=0), np.zeros(vocab_size, bool), uniform=0, top_logprobs=vocab_size)
+        generation = self.engine.start_batch_generation(slots=2, capacity=PROMPT_TOKENS + 1)
+        generation.step([Feed(0, tokens[:GENERATED_TOKENS]), Feed(1, tokens[:PROMPT_TOKENS])])
+        sampled = generation.step([Feed(slot, [tokens[-1]], [draw]) for slot in (0, 1)])
+        logprobs = np.array([[logprob for _, logprob in sorted(outcome.top)] for [outcome] in sampled], np.float32)
+        return {"the logits of a batch": logprobs - logprobs.mean(1, keepdims=True)}  # an offset would hide an error
 
     def _forward_backward(self) -> dict[str, Array]:
         self.engine.zero_grad()

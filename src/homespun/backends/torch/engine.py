@@ -191,7 +191,7 @@ class TorchEngine:
         return scores
 
     def start_generation(self) -> Generation:
-        return TorchGeneration(self._open_sequences(slots=1, capacity=sys.maxsize), self.device)
+        return TorchGeneration(self._open_sequences(slots=1, capacity=sys.maxsize))
 
     def start_batch_generation(self, slots: int, capacity: int) -> BatchGeneration:
         return TorchBatchGeneration(self._open_sequences(slots, capacity), self.device)

@@ -4,24 +4,19 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from homespun.backends.batch_generation import Feed
-from homespun.backends.sampling import Draw, Sampled, SamplingOps, choose_token, choose_tokens
+from homespun.backends.sampling import Sampled, SamplingOps, choose_tokens
 from homespun.backends.torch.arrays import to_device, to_numpy
 from homespun.backends.torch.model import Sequences
 from homespun.data.batching import ImageRef
 from homespun.storage.safetensors_io import Array
 
 
-def sampling_ops(device: torch.device) -> SamplingOps:
-    return SamplingOps(xp=torch, sort=lambda x: x.sort().values, to_device=partial(to_device, device=device))
-
-
 class TorchBatchGeneration:
     def __init__(self, sequences: Sequences, device: torch.device) -> None:
         self.sequences = sequences
-        self.ops = sampling_ops(device)
+        self.ops = SamplingOps(xp=torch, sort=lambda x: x.sort().values, to_device=partial(to_device, device=device))
 
     def step(self, feeds: Sequence[Feed]) -> list[list[Sampled]]:
         drawing = [feed for feed in feeds if feed.draws]
@@ -39,17 +34,10 @@ class TorchBatchGeneration:
 class TorchGeneration:
     """One slot, whose logits can be read."""
 
-    def __init__(self, sequences: Sequences, device: torch.device) -> None:
+    def __init__(self, sequences: Sequences) -> None:
         self.sequences = sequences
-        self.ops = sampling_ops(device)
 
     def extend(self, tokens: list[int], image_refs: Sequence[ImageRef] = ()) -> Array:
-        return to_numpy(self._next_logits(tokens, image_refs))
-
-    def sample(self, tokens: list[int], draw: Draw, image_refs: Sequence[ImageRef] = ()) -> int:
-        return int(choose_token(self.ops, self._next_logits(tokens, image_refs), draw))
-
-    def _next_logits(self, tokens: list[int], image_refs: Sequence[ImageRef]) -> Tensor:
         logits = self.sequences.extend([Feed(0, tokens, image_refs=image_refs)], scored=[0])
         assert logits is not None
-        return logits[0]
+        return to_numpy(logits[0])
