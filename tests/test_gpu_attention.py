@@ -159,7 +159,7 @@ def test_cudnn_gets_only_the_shapes_of_pretraining(card):
     assert_equals_dense((128, 128), None, torch.bfloat16)
     assert_equals_dense((131,), None, torch.bfloat16)
     q = torch.zeros(128, 4, 64, dtype=torch.bfloat16)
-    kernels.cached_attention(q[:1], q, q, None)
+    sdpa.cached_attention(q[:1], q, q, None)
     assert card.calls == ["cudnn", "flash", "flash"]
 
 
@@ -172,7 +172,7 @@ def test_a_new_token_needs_no_mask_and_no_copy_of_the_cache(card, flash, window)
     q, k, v = (torch.randn(16, heads, 64).bfloat16() for heads in (4, 2, 2))
     expected = dense_attention(q, k, v, (16,), window)
     for start, end in [(0, 9), (9, 15), (15, 16)]:
-        out = kernels.cached_attention(q[start:end], k[:end], v[:end], window)
+        out = sdpa.cached_attention(q[start:end], k[:end], v[:end], window)
         torch.testing.assert_close(out.float(), expected[start:end], atol=3e-2, rtol=0)
     assert card.calls[-1] == ("flash" if flash else "efficient")
     assert card.key_shapes[-1] == (1, 2, window or 16, 64)

@@ -13,6 +13,8 @@ from chat_support import write_model
 from counting import Counter, as_cuda
 from family_support import MODELS, WINDOW, tensors_of, tiny_config, tiny_model
 from test_torch_families import ADAMW, VARIED, adapted, chats, engine_for, spec_of
+from test_torch_offload import engine_for as offloaded_engine
+from test_torch_offload import everything
 
 from homespun.backends import fast_paths
 from homespun.backends.batch_generation import Feed
@@ -21,6 +23,7 @@ from homespun.backends.torch import decoder_sequences, linear
 from homespun.backends.torch.kernels import cpu, cpu_decode, plain, sdpa
 from homespun.backends.torch.loss import full_logits
 from homespun.data.batching import IGNORE_INDEX, Batch, Example
+from homespun.hardware.devices import find_device
 from homespun.hardware.known_devices import known_device
 from homespun.inference.loading import load_engine
 from homespun.loading.sources import open_model
@@ -72,7 +75,7 @@ def follow_script(engine, expected_logits, atol=2e-4):
             earlier, first_feed = held.get(slot) or ([], len(tokens))
             held[slot] = earlier + tokens, first_feed
         expected = np.stack([expected_logits(*held[slot]) for slot in scored])
-        np.testing.assert_allclose(logits, expected, atol=atol, err_msg=str(step))
+        np.testing.assert_allclose(logits.cpu(), expected, atol=atol, err_msg=str(step))
     return sequences
 
 
@@ -93,7 +96,9 @@ def as_in_training(engine):
     return logits
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [name if name in (*VARIED, "gemma2") else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+)
 def test_every_family_agrees_with_transformers(name):
     follow_script(engine_for(spec_of(name), tensors_of(tiny_model(name))), in_transformers(tiny_model(name)))
 
@@ -103,6 +108,25 @@ def test_plain_operators_agree_with_transformers(name):
     engine = engine_for(spec_of(name), tensors_of(tiny_model(name)))
     fast_paths.set_disabled(["cpu_kernels"])
     follow_script(engine, in_transformers(tiny_model(name)))
+
+
+def test_chunks_of_prompts_continue_in_one_call_of_flash_attention(monkeypatch):
+    """The stand-in does what FlashAttention documents: query i sees key j if j <= i + keys - queries."""
+    calls = []
+
+    def varlen_attn(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size):
+        queries, keys = cu_seq_q.diff().tolist(), cu_seq_k.diff().tolist()
+        assert (max_q, max_k, window_size[1]) == (max(queries), max(keys), 0)
+        calls.append(queries)
+        window = window_size[0] + 1 or None
+        parts = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
+        return torch.cat([sdpa.cached_attention(*qkv, window) for qkv in parts])
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+    monkeypatch.setattr(sdpa, "has_flash", lambda q: True)
+    model = tiny_model("gemma4-small")
+    follow_script(engine_for(spec_of("gemma4-small"), tensors_of(model)), in_transformers(model))
+    assert [4, 14] in calls
 
 
 @pytest.mark.parametrize(("mask", "score"), [("prefix", "alibi"), ("documents", None)])
@@ -133,6 +157,11 @@ def test_open_slots_get_the_weights_of_the_latest_step(monkeypatch):
     np.testing.assert_allclose(after, as_in_training(engine)([1, 2, 3], 3), atol=2e-4)
 
 
+def test_a_streamed_model_generates_the_same():
+    spec, tensors = spec_of("gemma4-small"), tensors_of(tiny_model("gemma4-small"))
+    follow_script(offloaded_engine(spec, tensors, everything(spec)), in_transformers(tiny_model("gemma4-small")))
+
+
 def test_caches_stay_within_their_window_and_capacity_and_are_freed():
     engine = engine_for(spec_of("gemma2"), tensors_of(tiny_model("gemma2")))
     generation = engine.start_batch_generation(slots=3, capacity=40)
@@ -152,7 +181,7 @@ def test_caches_stay_within_their_window_and_capacity_and_are_freed():
 
 
 @pytest.mark.parametrize("disabled", [(), ("triton_decode_attention",)])
-@pytest.mark.parametrize("name", [*VARIED, "gemma2"])
+@pytest.mark.parametrize("name", ["gemma2", "qwen3.5-moe", "lfm3"])
 def test_on_an_nvidia_card_more_sequences_take_no_more_operators_and_no_reads(name, disabled):
     spec, tensors, _ = adapted(name, quantized=True)
     card = replace(known_device("rtx4090"), name="meta", disabled=frozenset(disabled))
@@ -170,6 +199,14 @@ def test_on_an_nvidia_card_more_sequences_take_no_more_operators_and_no_reads(na
     assert prompts.host_reads == steps[1].host_reads == 0
     assert steps[0].operators == steps[1].operators
     assert steps[1].calls["triton_decode_attention"] == (0 if disabled else len(spec.config.attentions))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", [*VARIED, "gemma2"])
+def test_an_nvidia_card_agrees_with_transformers(name):
+    engine = open_engine(find_device("cuda:0"), spec_of(name), ExecutionConfig(), None)
+    engine.load_tensors((key, tensors_of(tiny_model(name))[key]) for key in spec_of(name).tensors)
+    follow_script(engine, in_transformers(tiny_model(name)), atol=2e-3)
 
 
 LIBRARY_SIZES = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -237,3 +274,12 @@ def test_the_kernel_for_decoding_attention_equals_pytorch(dtype, atol, soft_cap)
     torch.testing.assert_close(
         cpu_decode.decode_attention(q, keys, values, rows, soft_cap).float(), expected, atol=atol, rtol=0
     )
+
+
+@needs_kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_kernel_for_rms_norm_equals_pytorch(dtype):
+    torch.manual_seed(0)
+    x, weight = torch.randn(300, 3, 96).to(dtype)[..., :48], torch.randn(48)
+    expected = torch.rms_norm(x.float(), [48], weight, 0.1).to(dtype)
+    torch.testing.assert_close(cpu_decode.rms_norm(x, weight, 0.1, dtype), expected)

@@ -13,6 +13,7 @@ from support import DEVICES, write_rows
 from vision_reference import Reference
 from vision_support import KINDS, NEWER_KINDS, rows, typed, write_vision_model
 
+from homespun.backends.batch_generation import Feed
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.image_loader import ImageLoader
 from homespun.backends.torch.hf_inspect import locate_tensors
@@ -108,6 +109,19 @@ def test_generation_gives_the_logits_of_transformers(kind, device):
     logits = [generation.extend(tokens[3:-3], example.image_refs)]
     logits += [generation.extend([token]) for token in tokens[-3:]]
     np.testing.assert_allclose(logits, expected[len(tokens) - 4 : len(tokens)], atol=1e-4)
+
+    # The same on PyTorch beside neighbours, which have images of their own or are decoding.
+    if "mlx" in device:
+        return
+    sequences = engine_for(model, device).start_batch_generation(slots=3, capacity=SEQ_LEN).sequences
+    sequences.extend([Feed(0, tokens[:3]), Feed(1, tokens[:2]), Feed(2, tokens[:1])], scored=[])
+    feeds = [Feed(0, tokens[3:-3], (), example.image_refs), Feed(2, tokens[1:2])]
+    logits = [sequences.extend([*feeds, Feed(1, tokens[2:-2], (), example.image_refs)], scored=[0, 1, 2])]
+    logits += [sequences.extend([Feed(0, tokens[-3:-2]), Feed(1, tokens[-2:-1])], scored=[0, 1])]
+    last = len(tokens) - 1
+    np.testing.assert_allclose(
+        torch.cat(logits).cpu(), expected[[last - 3, last - 2, 1, last - 2, last - 1]], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "gemma4", "gemma4_unified"])

@@ -209,12 +209,13 @@ class TrialRun:
         return results
 
     def _generate_together(self) -> dict[str, Array]:
-        """Sequences of different lengths decode in one step, which has kernels of its own."""
+        """Sequences of different lengths continue their prompts and then decode, each with kernels of its own."""
         tokens = self.even[0].inputs.tolist()
         vocab_size = self.model_spec.config.vocab_size
         draw = Draw(LogitFilters(temperature=0), np.zeros(vocab_size, bool), uniform=0, top_logprobs=vocab_size)
         generation = self.engine.start_batch_generation(slots=2, capacity=PROMPT_TOKENS + 1)
-        generation.step([Feed(0, tokens[:GENERATED_TOKENS]), Feed(1, tokens[:PROMPT_TOKENS])])
+        for lengths in ((2, PROMPT_TOKENS - 3), (5, 3)):
+            generation.step([Feed(slot, tokens[length : 2 * length]) for slot, length in enumerate(lengths)])
         sampled = generation.step([Feed(slot, [tokens[-1]], [draw]) for slot in (0, 1)])
         logprobs = np.array([[logprob for _, logprob in sorted(outcome.top)] for [outcome] in sampled], np.float32)
         return {"the logits of a batch": logprobs - logprobs.mean(1, keepdims=True)}  # an offset would hide an error

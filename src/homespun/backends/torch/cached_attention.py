@@ -10,6 +10,7 @@ from torch import Tensor
 from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import to_device
 from homespun.backends.torch.block_attention import BlockSparseAttention, attend_cells
+from homespun.backends.torch.kernels.sdpa import EndToEnd
 from homespun.backends.torch.kv_cache import KVCache, joined
 from homespun.backends.torch.packed_feeds import PackedFeeds, Span
 from homespun.model.block_mask import History, TokenInfo, cells
@@ -34,32 +35,31 @@ class CachedAttention:
     block: int
     packed: PackedFeeds
     slots: Sequence[Slot]  # with the new tokens
+    # What the first of those layers works out for the others.
     masks: dict[int, BlockSparseAttention] = field(default_factory=dict)  # by slot
+    layouts: dict[tuple[int, ...], EndToEnd] = field(default_factory=dict)
 
     def __call__(self, cache: KVCache, q: Tensor, k: Tensor, v: Tensor, table: Tensor | None = None) -> Tensor:
         """`k` and `v` are those that `cache.extend` returned."""
         packed = self.packed
-        window = self.description.window
-        is_blockwise = self.is_custom or bool(self.description.soft_cap)
         outputs = []
-        end = 0
-        if packed.opening and not is_blockwise:
-            end = packed.opening_tokens
-            lengths = packed.lengths[: len(packed.opening)]
-            outputs.append(kernels.attention(q[:end], k[:end], v[:end], lengths, window, self._cu_seqlens))
-
-        for span in packed.chunks if is_blockwise else packed.continuing:
-            held = cache.held(span.start)
-            start, end = end, end + held + span.end - span.start
-            qkv = q[span.tokens], k[start:end], v[start:end]
-            if is_blockwise:
-                outputs.append(self._blockwise(span, held)(*qkv, table))
-            else:
-                outputs.append(kernels.cached_attention(*qkv, window))
-
+        if packed.chunks:
+            outputs.append(self._attend_chunks(q[: packed.chunk_tokens], k, v, cache, table))
         if packed.decoding:
             outputs.append(self._decode(q[packed.chunk_tokens :], cache, table))
         return joined(outputs)
+
+    def _attend_chunks(self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, table: Tensor | None) -> Tensor:
+        packed = self.packed
+        window = self.description.window
+        lengths = packed.lengths[: len(packed.chunks)]
+        key_lengths = packed.cache_reads(cache.window).lengths if packed.has_earlier else lengths
+        if self.is_custom or self.description.soft_cap:
+            chunks = zip(packed.chunks, q.split(lengths), k.split(key_lengths), v.split(key_lengths), strict=True)
+            return joined([self._blockwise(span, cache.held(span.start))(*qkv, table) for span, *qkv in chunks])
+        if not packed.has_earlier:
+            return kernels.attention(q, k, v, lengths, window, self._sequences(lengths).cu_seqlens)
+        return kernels.cached_attention(q, k, v, self._sequences(lengths), self._sequences(key_lengths), window)
 
     def _decode(self, q: Tensor, cache: KVCache, table: Tensor | None) -> Tensor:
         rows = self.packed.cached_rows(cache.window)
@@ -68,11 +68,11 @@ class CachedAttention:
         k, v = rows.select(cache.keys), rows.select(cache.values)
         return attend_cells(self.pattern, *self._decoding_cells, q[:, :, None], k, v, table)[:, :, 0]
 
-    @cached_property
-    def _cu_seqlens(self) -> Tensor:
-        return to_device(
-            np.array([0, *(span.tokens.stop for span in self.packed.opening)], np.int32), self.packed.device
-        )
+    def _sequences(self, lengths: tuple[int, ...]) -> EndToEnd:
+        if lengths not in self.layouts:
+            cu_seqlens = to_device(np.cumsum((0, *lengths), dtype=np.int32), self.packed.device)
+            self.layouts[lengths] = EndToEnd(lengths, cu_seqlens)
+        return self.layouts[lengths]
 
     def _blockwise(self, span: Span, held: int) -> BlockSparseAttention:
         """A cache holds less than the whole sequence only under a plain window, to which only distances matter."""

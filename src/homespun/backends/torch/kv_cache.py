@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from homespun.backends.torch.packed_feeds import PackedFeeds, Span
+from homespun.backends.torch.packed_feeds import PackedFeeds
 
 
 class KVCache:
@@ -34,9 +34,9 @@ class KVCache:
         return [x[slot, :, : self.held(tokens)] for x in (self.keys, self.values)]
 
     def extend(self, packed: PackedFeeds, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores these, (tokens, kv_heads, head_dim), and returns what the chunks of prompts attend to.
+        """Stores these, (tokens, kv_heads, head_dim), and returns those that the chunks of prompts attend to.
 
-        That is, for each chunk in turn, what its row held and then its own. Decoding reads the cache itself.
+        They are laid out as `CacheReads` says. Decoding reads the cache itself.
         """
         for_chunks = self._with_earlier(packed, self.keys, k), self._with_earlier(packed, self.values, v)
         tokens, slots, places = packed.cache_writes(self.window)
@@ -45,17 +45,10 @@ class KVCache:
         return for_chunks
 
     def _with_earlier(self, packed: PackedFeeds, cached: Tensor, new: Tensor) -> Tensor:
-        if not packed.continuing:
-            return new[: packed.opening_tokens]
-        pieces = [new[: packed.opening_tokens]]
-        for span in packed.continuing:
-            pieces += [*self._oldest_first(cached, span), new[span.tokens]]
-        return torch.cat(pieces)
-
-    def _oldest_first(self, cached: Tensor, span: Span) -> tuple[Tensor, Tensor]:
-        row = cached[span.slot, :, : self.held(span.start)].transpose(0, 1)
-        oldest = span.start % len(row)
-        return row[oldest:], row[:oldest]
+        if not packed.has_earlier:
+            return new[: packed.chunk_tokens]
+        reads = packed.cache_reads(self.window)
+        return cached[reads.slots, :, reads.places].index_copy_(0, reads.new, new[: packed.chunk_tokens])
 
 
 # From some inputs by token and a state, to the output by token followed by the next state.

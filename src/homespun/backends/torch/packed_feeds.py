@@ -29,11 +29,17 @@ class CacheWrites(NamedTuple):
     places: Tensor
 
 
-class PackedFeeds:
-    """The feeds lie end to end in three groups, each of which has its own way to attend.
+class CacheReads(NamedTuple):
+    """The keys of the chunks of prompts, end to end: for each chunk, those that its row held and then its own."""
 
-    `opening` are the first chunks of prompts, and `continuing` are later chunks. `decoding` have one token each.
-    """
+    lengths: tuple[int, ...]
+    slots: Tensor  # (keys,), as is `places`
+    places: Tensor
+    new: Tensor  # (the chunks' tokens,): which of the keys are their own
+
+
+class PackedFeeds:
+    """The feeds lie end to end: first the `chunks` of prompts, and then those that are `decoding` one token."""
 
     def __init__(self, feeds: Sequence[Feed], lengths: Sequence[int], device: torch.device) -> None:
         """`lengths` has the tokens in each slot so far."""
@@ -42,7 +48,7 @@ class PackedFeeds:
             return len(feed.tokens) == 1 and not feed.image_refs
 
         self.device = device
-        self.feeds = sorted(feeds, key=lambda feed: (is_decoding(feed), lengths[feed.slot] > 0, feed.slot))
+        self.feeds = sorted(feeds, key=lambda feed: (is_decoding(feed), feed.slot))
         ends = accumulate(len(feed.tokens) for feed in self.feeds)
         self.spans = [
             Span(slot, slice(end - len(tokens), end), lengths[slot], lengths[slot] + len(tokens))
@@ -50,12 +56,11 @@ class PackedFeeds:
         ]
         self.chunks = self.spans[: sum(not is_decoding(feed) for feed in feeds)]
         self.decoding = self.spans[len(self.chunks) :]
-        self.opening = [span for span in self.chunks if span.start == 0]
-        self.continuing = self.chunks[len(self.opening) :]
+        self.has_earlier = any(span.start for span in self.chunks)  # whether any chunk continues a sequence
         self.lengths = tuple(len(feed.tokens) for feed in self.feeds)
         self.tokens = sum(self.lengths)
-        self.opening_tokens = sum(self.lengths[: len(self.opening)])
         self.chunk_tokens = self.tokens - len(self.decoding)
+        self._reads: dict[int | None, CacheReads] = {}
         self._writes: dict[int | None, CacheWrites] = {}
         self._rows: dict[int | None, CachedRows] = {}
 
@@ -66,6 +71,16 @@ class PackedFeeds:
         if slots == list(range(slots[0], slots[-1] + 1)):
             return slice(slots[0], slots[-1] + 1)
         return to_device(np.array(slots), self.device)
+
+    def cache_reads(self, window: int | None) -> CacheReads:
+        if window not in self._reads:
+            seen = [np.arange(max(span.start - window, 0) if window else 0, span.end) for span in self.chunks]
+            lengths = tuple(map(len, seen))
+            positions = np.concatenate(seen)
+            slots, starts = np.repeat([(span.slot, span.start) for span in self.chunks], lengths, axis=0).T
+            arrays = slots.copy(), positions % window if window else positions, np.flatnonzero(positions >= starts)
+            self._reads[window] = CacheReads(lengths, *(to_device(array, self.device) for array in arrays))
+        return self._reads[window]
 
     def cache_writes(self, window: int | None) -> CacheWrites:
         """Where the tokens go in a KVCache with this window. Those that have left the window already are skipped."""

@@ -59,9 +59,14 @@ def attention(
     return sdpa.packed_attention(q, k, v, lengths, window, cu_seqlens)
 
 
-def cached_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    """Attention of one sequence's newest tokens over its KV cache. The queries are those of the last keys."""
-    return sdpa.cached_attention(q, k, v, window)
+def cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, queries: sdpa.EndToEnd, keys: sdpa.EndToEnd, window: int | None
+) -> Tensor:
+    """Attention within each of the sequences that lie end to end, whose queries are those of their last keys."""
+    if sdpa.has_flash(q) and fast_paths.enabled("varlen_attention"):
+        return sdpa.varlen_attention(q, k, v, queries.cu_seqlens, max(queries.lengths), window, keys)
+    parts = zip(q.split(queries.lengths), k.split(keys.lengths), v.split(keys.lengths), strict=True)
+    return torch.cat([sdpa.cached_attention(*qkv, window) for qkv in parts])
 
 
 def decode_attention(q: Tensor, keys: Tensor, values: Tensor, rows: sdpa.CachedRows, soft_cap: float | None) -> Tensor:
@@ -69,15 +74,19 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, rows: sdpa.CachedR
     # For one sequence PyTorch's kernels need no mask, and flash attention divides a long cache among the whole GPU.
     if (len(q) > 1 or soft_cap) and uses_triton("triton_decode_attention", q):
         return gpu.decode_attention(q, keys, values, rows.slots, rows.counts, soft_cap)
-    if q.shape[-1] % cpu_decode.HEAD_DIM_MULTIPLE == 0 and _has_cpu_decoding(q):
+    if q.shape[-1] % cpu_decode.FEATURE_MULTIPLE == 0 and _has_cpu_decoding(q):
         return cpu_decode.decode_attention(q, keys, values, rows, soft_cap)
     return sdpa.decode_attention(q, keys, values, rows, soft_cap)
 
 
 def decodes_on_cpu(x: Tensor, matrix: Sequence[Tensor]) -> bool:
-    """Whether `cpu_decode.linear` computes `x @ matrix.T`. Only generation runs in inference mode."""
-    is_generating = x.is_cpu and not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-    return is_generating and cpu_decode.multiplies(x, matrix) and _has_cpu_decoding(x)
+    """Whether `cpu_decode.linear` computes `x @ matrix.T`."""
+    return _generates_on_cpu(x) and cpu_decode.multiplies(x, matrix) and _has_cpu_decoding(x)
+
+
+def _generates_on_cpu(x: Tensor) -> bool:
+    """Only generation runs in inference mode."""
+    return x.is_cpu and not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
 
 
 def _has_cpu_decoding(x: Tensor) -> bool:
@@ -107,6 +116,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tenso
     if uses_triton("triton_rms_norm", x) and x.ndim in (2, 3) and x.shape[-1] <= gpu.MAX_NORM_WIDTH:
         norm = gpu.RmsNorm.apply if torch.is_grad_enabled() else gpu.rms_norm
         return norm(x, weight, eps, dtype)
+    if _generates_on_cpu(x) and cpu_decode.normalizes(x, dtype) and _has_cpu_decoding(x):
+        return cpu_decode.rms_norm(x, weight, eps, dtype)
     if x.is_cpu and torch.is_grad_enabled():
         return plain.RmsNorm.apply(x, weight, eps, dtype)
     return F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(dtype)  # a single kernel on a GPU

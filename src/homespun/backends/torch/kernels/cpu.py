@@ -55,7 +55,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, soft_cap: float | None = None
     rows, vocab_size = logits.shape
     losses = torch.empty(rows, 1)
     cap = ctypes.c_float(soft_cap or 0)
-    _call("cross_entropy", logits, targets.contiguous(), losses, rows, vocab_size, cap, logits.dtype == torch.bfloat16)
+    call("cross_entropy", logits, targets.contiguous(), losses, rows, vocab_size, cap, logits.dtype == torch.bfloat16)
     return losses, logits
 
 
@@ -76,7 +76,7 @@ def narrow_head(
     scratch = torch.empty(round_up(rows, TILE), vocab_size)
     losses = torch.empty(rows, 1)
     grad = torch.empty(hidden.shape)
-    _call("narrow_head", hidden, head, targets, scales, scratch, losses, grad, head_grad, rows, vocab_size, width)
+    call("narrow_head", hidden, head, targets, scales, scratch, losses, grad, head_grad, rows, vocab_size, width)
     return losses, grad
 
 
@@ -86,13 +86,13 @@ def dequantize(codes: Tensor, scales: Tensor, biases: Tensor, out: Tensor) -> No
     bits = codes.shape[1] * 8 // columns
     group_size = columns // scales.shape[1]
     codes, scales, biases = (x.contiguous() for x in (codes, scales.float(), biases.float()))
-    _call("dequantize", codes, scales, biases, out, scales.numel(), group_size, bits, out.dtype == torch.bfloat16)
+    call("dequantize", codes, scales, biases, out, scales.numel(), group_size, bits, out.dtype == torch.bfloat16)
 
 
-def _call(kernel: str, *arguments: Tensor | int | ctypes.c_float | None) -> None:
+def call(kernel: str, *arguments: Tensor | int | ctypes.c_float | None, source: str | None = None) -> None:
     """Tensors are passed as pointers. Every kernel takes the number of threads last."""
     c_arguments = [ctypes.c_void_p(x.data_ptr()) if isinstance(x, Tensor) else x for x in arguments]
-    getattr(library(), kernel)(*c_arguments, torch.get_num_threads())
+    getattr(library(source) if source else library(), kernel)(*c_arguments, torch.get_num_threads())
 
 
 class GeGlu(torch.autograd.Function):
@@ -117,7 +117,7 @@ def _geglu(gate: Tensor, up: Tensor, grad: Tensor | None, out: Tensor, grad_gate
     assert gate.shape == up.shape and gate.dtype == up.dtype
     gate, up = (x if x.stride(1) == 1 else x.contiguous() for x in (gate, up))
     sizes = (*gate.shape, gate.stride(0), up.stride(0))
-    _call("geglu", gate, up, grad, out, grad_gate, *sizes, gate.dtype == torch.bfloat16)
+    call("geglu", gate, up, grad, out, grad_gate, *sizes, gate.dtype == torch.bfloat16)
 
 
 class Attention(torch.autograd.Function):

@@ -225,6 +225,25 @@ static void product(const Product& p) {
 // `rows` and `rank` are multiples of ROWS, and `columns` of STEP. Weights are widened or dequantized as they are used.
 extern "C" void linear(const Product* p) { p->bfloat ? product<BFloat>(*p) : product<float>(*p); }
 
+// ---- RMSNorm
+
+// `width` is a multiple of LANES, and `bfloat` is the type of `out`.
+extern "C" void rms_norm(const float* x, const float* weight, void* out, int rows, int width, float eps, int bfloat,
+                         int threads) {
+    constexpr int64_t MIN_SHARED = 1 << 15;  // fewer numbers would not repay waking the other threads
+    auto run = [&](auto* typed_out) {
+#pragma omp parallel for num_threads(threads) if (int64_t(rows) * width >= MIN_SHARED)
+        for (int64_t r = 0; r < rows; r++) {
+            const float* row = x + r * width;
+            Floats squares = {};
+            for (int i = 0; i < width; i += LANES) squares += widened(row + i) * widened(row + i);
+            float gain = 1 / std::sqrt(lane_sums<1>(&squares)[0] / width + eps);
+            for (int i = 0; i < width; i++) store(typed_out[r * width + i], row[i] * gain * weight[i]);
+        }
+    };
+    bfloat ? run(static_cast<BFloat*>(out)) : run(static_cast<float*>(out));
+}
+
 // ---- Attention of one token over a KV cache
 
 // Some query heads, [heads][dim], over the `count` keys and values that they share. LANES keys are taken at a time.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from homespun.backends.torch.kernels.cpu import library
+from homespun.backends.torch.kernels.cpu import call, library
 from homespun.backends.torch.kernels.sdpa import CachedRows
 
 SOURCE = "cpu_decode.cpp"
@@ -15,7 +15,7 @@ MAX_TOKENS = 128  # PyTorch's libraries multiply more than these faster (tuned)
 # Multiples of the kernels' ROWS, STEP and LANES on every processor.
 ROW_MULTIPLE = 4
 COLUMN_MULTIPLE = 32
-HEAD_DIM_MULTIPLE = 16
+FEATURE_MULTIPLE = 16
 
 
 class Adapter(NamedTuple):
@@ -85,14 +85,35 @@ def linear(x: Tensor, matrix: Sequence[Tensor], adapter: Adapter | None = None) 
     return out
 
 
+def normalizes(x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `rms_norm` takes these."""
+    return x.shape[-1] % FEATURE_MULTIPLE == 0 and dtype in (torch.float32, torch.bfloat16)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    x, weight = x.float().contiguous(), weight.float().contiguous()
+    out = torch.empty_like(x, dtype=dtype)
+    width = x.shape[-1]
+    call(
+        "rms_norm",
+        x,
+        weight,
+        out,
+        x.numel() // width,
+        width,
+        ctypes.c_float(eps),
+        dtype == torch.bfloat16,
+        source=SOURCE,
+    )
+    return out
+
+
 def decode_attention(q: Tensor, keys: Tensor, values: Tensor, rows: CachedRows, soft_cap: float | None) -> Tensor:
     assert keys.is_contiguous() and values.is_contiguous() and q.dtype == keys.dtype == values.dtype
     q = q.contiguous()
     out = torch.empty_like(q)
-    pointers = [ctypes.c_void_p(x.data_ptr()) for x in (q, keys, values, rows.slots, rows.counts, out)]
-    sizes = (*q.shape[:2], *keys.shape[1:])
-    cap = ctypes.c_float(soft_cap or 0)
-    library(SOURCE).decode_attention(*pointers, *sizes, cap, q.dtype == torch.bfloat16, torch.get_num_threads())
+    arguments = (q, keys, values, rows.slots, rows.counts, out, *q.shape[:2], *keys.shape[1:])
+    call("decode_attention", *arguments, ctypes.c_float(soft_cap or 0), q.dtype == torch.bfloat16, source=SOURCE)
     return out
 
 

@@ -73,6 +73,11 @@ def allowed_kernels(flash: bool, num_queries: int, num_keys: int) -> AbstractCon
 # Sequences that lie end to end
 
 
+class EndToEnd(NamedTuple):
+    lengths: tuple[int, ...]
+    cu_seqlens: Tensor  # int32: the start of each sequence, and the end of the last
+
+
 def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], window: int | None, cu_seqlens: Tensor | None
 ) -> Tensor:
@@ -96,8 +101,13 @@ def equal_length_attention(q: Tensor, k: Tensor, v: Tensor, sequences: int, wind
     return batched_attention(q, k, v, window).flatten(0, 1)
 
 
-def varlen_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, window: int | None) -> Tensor:
-    """Sequences of different lengths in one call of the flash kernel."""
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, window: int | None, keys: EndToEnd | None = None
+) -> Tensor:
+    """Sequences of different lengths in one call of the flash kernel.
+
+    `keys` is for sequences that have more keys than queries. The kernel aligns the last query with the last key.
+    """
     from torch.nn.attention.varlen import varlen_attn
 
     keys_before = window - 1 if window else -1  # -1 means all of them
@@ -106,7 +116,8 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longes
         options["enable_gqa"] = True
     else:
         k, v = repeat_heads(q, k, v, dim=1)
-    return cast(Tensor, varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, **options))
+    cu_keys, most_keys = (keys.cu_seqlens, max(keys.lengths)) if keys else (cu_seqlens, longest)
+    return cast(Tensor, varlen_attn(q, k, v, cu_seqlens, cu_keys, longest, most_keys, **options))
 
 
 @cache
