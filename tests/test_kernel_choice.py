@@ -133,6 +133,8 @@ def test_each_triton_path_has_a_switch_of_its_own(path, disable):
     def launched():
         x = torch.empty(4, 64, device="meta")
         heads = x.view(4, 1, 64)
+        indices = torch.empty(4, dtype=torch.int64, device="meta")
+        rows = kernels.sdpa.CachedRows(slice(4), indices, indices, longest=1)
         with Counter() as counter, counter.phase() as counts:
             kernels.dequantize(*random_parts(8, 64, device="meta"), 64, x.dtype)
             kernels.quantized_linear(x, *random_parts(8, 64, device="meta"))
@@ -140,6 +142,7 @@ def test_each_triton_path_has_a_switch_of_its_own(path, disable):
             kernels.rms_norm(x, x[0], 1e-5, x.dtype)
             kernels.fused_glu(x, "silu")
             kernels.apply_rope(heads, heads, heads)
+            kernels.decode_attention(heads, heads[:, None], heads[:, None], rows, soft_cap=None)
         return {name for name in counts.calls if name.startswith("triton_")}
 
     with_all = launched()

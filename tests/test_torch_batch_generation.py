@@ -247,12 +247,12 @@ needs_kernels = pytest.mark.skipif(cpu.library(cpu_decode.SOURCE) is None, reaso
 def test_the_product_of_a_few_tokens_is_exact_and_ignores_the_other_tokens(dtype, bits, rank):
     torch.manual_seed(0)
     x = torch.randn(23, 96).to(dtype)
-    weight = torch.randn(20, 96).to(torch.bfloat16 if bits == 16 else torch.float32)
+    weight = torch.randn(21, 96).to(torch.bfloat16 if bits == 16 else torch.float32)
     matrix = [weight]
     if bits < 16:
-        matrix = [torch.randint(256, (20, 12 * bits), dtype=torch.uint8), *(torch.randn(2, 20, 3) / 2**bits).half()]
+        matrix = [torch.randint(256, (21, 12 * bits), dtype=torch.uint8), *(torch.randn(2, 21, 3) / 2**bits).half()]
         plain.dequantize(*matrix, weight)
-    a, b = torch.randn(rank, 96), torch.randn(20, rank)
+    a, b = torch.randn(rank, 96), torch.randn(21, rank)
     adapter = cpu_decode.Adapter(a, b, 0.1) if rank else None
     out = cpu_decode.linear(x, matrix, adapter)
     expected = x.double() @ (weight.double() + 0.1 * b.double() @ a.double()).T

@@ -56,7 +56,7 @@ class CachedAttention:
         key_lengths = packed.cache_reads(cache.window).lengths if packed.has_earlier else lengths
         if self.is_custom or self.description.soft_cap:
             chunks = zip(packed.chunks, q.split(lengths), k.split(key_lengths), v.split(key_lengths), strict=True)
-            return joined([self._blockwise(span, cache.held(span.start))(*qkv, table) for span, *qkv in chunks])
+            return joined([self._blockwise(span, cache.held(span.start))(q, k, v, table) for span, q, k, v in chunks])
         if not packed.has_earlier:
             return kernels.attention(q, k, v, lengths, window, self._sequences(lengths).cu_seqlens)
         return kernels.cached_attention(q, k, v, self._sequences(lengths), self._sequences(key_lengths), window)

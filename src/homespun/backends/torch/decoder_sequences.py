@@ -30,6 +30,9 @@ MIN_CACHE_TOKENS = 256
 class DecoderSequences:
     """The caches double in slots and in tokens as they are needed, and are freed when the last sequence has ended."""
 
+    caches: dict[int, KVCache | RecurrentState]  # by layer, without those that borrow their keys and values
+    reserved: tuple[int, int]  # the slots and the tokens for which they have room
+
     def __init__(self, decoder: Decoder, execution: ExecutionConfig, slots: int, capacity: int) -> None:
         self.decoder = decoder
         self.config = decoder.config
@@ -170,7 +173,7 @@ class DecoderSequences:
         self.slots[slot] = Slot()
 
     def _free(self) -> None:
-        self.reserved = 0, 0  # slots and tokens
+        self.reserved = 0, 0
         self.caches = {
             index: self._empty_cache(layer)
             for index, layer in enumerate(self.config.layers)

@@ -118,13 +118,13 @@ class HfSequences:
             slot.cache = None
 
     def _unshare(self, member: _Slot) -> None:
-        """If this sequence is in the shared cache, each of those in it gets a view of its own row."""
+        """If this sequence is in the shared cache, each of those in it gets its own row back."""
         if not any(slot is member for slot in self.sharing):
             return
         for row, slot in enumerate(self.sharing):
             length = len(slot.tokens)
             own = np.s_[row : row + 1, :, -length:]
-            kv = [(layer.keys[own], layer.values[own]) for layer in self.shared_cache.layers]
+            kv = [(layer.keys[own].clone(), layer.values[own].clone()) for layer in self.shared_cache.layers]
             slot.cache = _cache_with(self.shared_cache, kv, length)
         self.shared_cache = None
         self.sharing = []

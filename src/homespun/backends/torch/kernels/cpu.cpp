@@ -383,7 +383,8 @@ static void dequantize_groups(const uint8_t* __restrict codes, const float* scal
                               T* __restrict out, int64_t groups, int group_size, int bits, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (int64_t g = 0; g < groups; g++)
-        dequantize_group(codes + g * group_size * bits / 8, scales[g], biases[g], out + g * group_size, group_size, bits);
+        dequantize_group(codes + g * group_size * bits / 8, scales[g], biases[g], out + g * group_size, group_size,
+                         bits);
 }
 
 // A matrix from its 4-bit or 8-bit codes.

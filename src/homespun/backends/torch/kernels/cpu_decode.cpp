@@ -169,11 +169,11 @@ static void all_rows(const Product& p, const float* wide_x, Multiply multiply) {
             for (int first = 0; first < p.rank; first += ROWS) {
                 multiply_rows<Wide>(p.lora_a + first * p.columns, wide_x, p.tokens, p.columns, sums.data());
                 for (int t = 0; t < p.tokens; t++)
-                    for (int r = 0; r < ROWS; r++) low_rank[(first + r) * by_token + t] = sums[t * ROWS + r] * p.lora_scale;
+                    for (int r = 0; r < ROWS; r++)
+                        low_rank[(first + r) * by_token + t] = sums[t * ROWS + r] * p.lora_scale;
             }
         }
-#pragma omp for nowait
-        for (int64_t first = 0; first < p.rows; first += ROWS) {
+        auto rows_from = [&](int64_t first) {
             multiply(first, scratch.data(), sums.data());
             for (int t = 0; p.rank && t < by_token; t += LANES) {
                 Floats sum[ROWS] = {};
@@ -188,7 +188,11 @@ static void all_rows(const Product& p, const float* wide_x, Multiply multiply) {
                 T* __restrict out = static_cast<T*>(p.out) + t * p.rows + first;
                 for (int r = 0; r < ROWS; r++) store(out[r], sums[t * ROWS + r]);
             }
-        }
+        };
+#pragma omp for
+        for (int tile = 0; tile < p.rows / ROWS; tile++) rows_from(tile * ROWS);
+#pragma omp single nowait
+        if (p.rows % ROWS) rows_from(p.rows - ROWS);  // which repeats some, as for a vocabulary of odd size
     }
 }
 
@@ -222,7 +226,7 @@ static void product(const Product& p) {
     });
 }
 
-// `rows` and `rank` are multiples of ROWS, and `columns` of STEP. Weights are widened or dequantized as they are used.
+// `rows` is at least ROWS, `rank` is a multiple of that, and `columns` of STEP. Weights are widened as they are used.
 extern "C" void linear(const Product* p) { p->bfloat ? product<BFloat>(*p) : product<float>(*p); }
 
 // ---- RMSNorm
@@ -284,7 +288,8 @@ static void attend(const T* q, const T* keys, const T* values, T* out, int heads
         for (int j = 0; j < padded; j += LANES) maxima = vector_max(maxima, vector_at(row + j));
         float maximum = maxima[0];
         for (int i = 0; i < LANES; i++) maximum = std::max(maximum, maxima[i]);
-        for (int j = 0; j < padded; j += LANES) powers += vector_at(row + j) = power_of_two(vector_at(row + j) - maximum);
+        for (int j = 0; j < padded; j += LANES)
+            powers += vector_at(row + j) = power_of_two(vector_at(row + j) - maximum);
         totals[h] = lane_sums<1>(&powers)[0];
     }
 

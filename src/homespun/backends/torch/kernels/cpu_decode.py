@@ -39,7 +39,7 @@ def multiplies(x: Tensor, matrix: Sequence[Tensor]) -> bool:
     """Whether `linear` takes these. `matrix` holds the one tensor, or its codes, scales and biases."""
     weights = matrix[0]
     tokens, columns = x.shape
-    if tokens > MAX_TOKENS or columns % COLUMN_MULTIPLE or weights.shape[0] % ROW_MULTIPLE:
+    if tokens > MAX_TOKENS or columns % COLUMN_MULTIPLE or weights.shape[0] < ROW_MULTIPLE:
         return False
     if len(matrix) == 1:
         return weights.dtype in (torch.float32, torch.bfloat16) and weights.is_contiguous()
