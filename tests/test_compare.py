@@ -258,6 +258,8 @@ def test_text_has_only_a_loss(caplog):
         (["run", "--data", "new.jsonl", "--out-path", "new.jsonl"], "never overwrites"),
         (["run", "--out-path", "corpus.jsonl"], "never overwrites"),
         (["run", "--out-path", "corpus.jsonl/answers.jsonl"], "cannot be written"),
+        (["run", "--data", "empty.jsonl"], "Nothing in the data can be used"),
+        (["run", "--data", "new.jsonl", "--columns", "prompt=Typo"], "columns names `typo`"),
         (["run", "--columns", COLUMNS], "go with --data"),
         (["run", "--max-tokens", 0], "max_tokens must be 1 or more"),
         (["run", "--metric", "json"], "cannot read the reference"),
@@ -266,6 +268,7 @@ def test_text_has_only_a_loss(caplog):
     ],
 )
 def test_bad_input_is_refused_before_a_model_is_loaded(run, cli, monkeypatch, arguments, message):
+    write_rows("empty.jsonl", [])
     monkeypatch.delattr(measuring, "load_engine")
     status, _, err = cli("compare", *arguments)
     assert status == 2

@@ -33,7 +33,8 @@ def test_other_scores_get_a_permutation_test():
 
 
 def test_scores_that_never_vary():
-    assert interval([2.5] * 4) == (2.5, 2.5)
+    unseen = stats.binomtest(0, 4).proportion_ci(method="wilson").high
+    assert interval([2.5] * 4, bounds=(0.5, 3.5)) == pytest.approx((2.5 - 2 * unseen, 2.5 + unseen))
     assert paired_p_value([0, 0]) == 1
 
 

@@ -98,11 +98,13 @@ def _compare_answers(
         )
         for contender in measured
     }
-    is_pass_or_fail = all(set(each.scores) <= {0.0, 1.0} for each in scored.values())
+    levels = {score for each in scored.values() for score in each.scores}
+    is_pass_or_fail = levels <= {0.0, 1.0}
+    bounds = (0.0, 1.0) if is_pass_or_fail else (min(levels), max(levels))
 
     def result(contender: Contender) -> ModelResult:
         scores = scored[contender].scores
-        low, high = interval(scores)
+        low, high = interval(scores, bounds)
         return replace(
             _losses(contender, measured),
             score=fmean(scores),

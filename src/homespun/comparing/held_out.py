@@ -1,5 +1,6 @@
 """The data that the models are compared on: the user's files, or what the first run held out."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -56,7 +57,8 @@ def read_given(settings: Settings, run: Contender, needs_references: bool) -> He
         options = _with_columns_of(run, files, settings, options)
 
     description = ", ".join(map(source_name, settings.data))
-    if not any(row.fields and is_bare_prompt(row.fields) for row in _sample(files, options)):
+    sample = _sample(files, options)
+    if sample and not any(row.fields and is_bare_prompt(row.fields) for row in sample):
         files = usable_files(settings.data, options, tokens=settings.val_tokens)
         if not detect_kind(files, options).uses_chat_template:
             return HeldOut(description, files, options)
@@ -109,11 +111,12 @@ def _with_columns_of(run: Contender, files: Sequence[Path], settings: Settings, 
 
 
 def _sample(files: Sequence[Path], options: ReadOptions) -> list[Row]:
-    """The first rows that can be read. If the files are at fault, reading them in earnest says so."""
-    try:
-        return list(read_rows(files, options._replace(max_rows=SAMPLE_ROWS), RowStats(skip_bad_rows=True)))
-    except InputError:
-        return []
+    """The first rows that can be read. If a file is at fault, reading it in earnest says so."""
+    rows: list[Row] = []
+    for path in files:
+        with contextlib.suppress(InputError):
+            rows += read_rows([path], options._replace(max_rows=SAMPLE_ROWS), RowStats(skip_bad_rows=True))
+    return rows
 
 
 def _read_rows(

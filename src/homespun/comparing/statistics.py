@@ -14,15 +14,19 @@ PERMUTATIONS = 9999
 VALUES_AT_ONCE = 2**22  # in a block of resamples
 
 
-def interval(scores: Sequence[float]) -> tuple[float, float]:
-    """For the mean: Wilson's if the scores are pass or fail, and otherwise a studentized bootstrap's."""
+def interval(scores: Sequence[float], bounds: tuple[float, float] = (0.0, 1.0)) -> tuple[float, float]:
+    """For the mean: Wilson's if the scores take two values or one, and otherwise a studentized bootstrap's.
+
+    `bounds` are the worst and best scores known. They say what further rows might score, where these all score alike.
+    """
     values = np.array(scores, np.float64)
     levels = np.unique(values)
-    if set(levels) <= {0.0, 1.0}:
-        return _wilson(int(values.sum()), len(values))
-    worst, best = float(levels[0]), float(levels[-1])
     if len(levels) > 2:
         return _bootstrap_t(values)
+    worst, best = float(levels[0]), float(levels[-1])
+    if worst == best:
+        _, unseen_share = _wilson(0, len(values))
+        return worst - unseen_share * (worst - bounds[0]), best + unseen_share * (bounds[1] - best)
     low, high = _wilson(int((values == best).sum()), len(values))
     return worst + low * (best - worst), worst + high * (best - worst)
 
@@ -48,7 +52,7 @@ def _wilson(passed: int, count: int) -> tuple[float, float]:
     z = NormalDist().inv_cdf(1 - ALPHA / 2)
     centre = (passed + z**2 / 2) / (count + z**2)
     margin = z * math.sqrt(passed * (count - passed) / count + z**2 / 4) / (count + z**2)
-    return centre - margin if passed > 0 else 0.0, centre + margin if passed < count else 1.0
+    return centre - margin, centre + margin
 
 
 def _bootstrap_t(values: Array) -> tuple[float, float]:
