@@ -97,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     generator = ours(args.model, args.device, "auto")
     generators = {"together": partial(together, generator), "one at a time": partial(one_at_a_time, generator)}
     generators |= peers(args.model, args.device)
