@@ -374,7 +374,7 @@ def decode_attention(
         k = tl.load(keys + offsets, mask, other=0).to(tl.float32)
         v = tl.load(values + offsets, mask, other=0).to(tl.float32)
         scores = tl.sum(query * k, 1, keep_dims=True)
-        if CAP:
+        if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         scores = tl.where(key < count, scores, -float("inf"))
         new_maxima = tl.maximum(maxima, scores)
