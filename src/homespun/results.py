@@ -15,7 +15,7 @@ MAX_TEXT = 400
 
 def readable(result_type: type[Result]) -> type[Result]:
     """Give a dataclass a repr that is broken into lines, with its numbers rounded and its long values cut short."""
-    result_type.__repr__ = _describe  # type: ignore[method-assign, assignment]
+    result_type.__repr__ = _describe  # type: ignore[method-assign]
     return result_type
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from homespun.commands.cleaning_cache import plan_cache
 from homespun.commands.cleaning_plan import IN_USE, CleaningPlan, Spare, version
 from homespun.commands.cleaning_runs import plan_runs
+from homespun.results import readable
 from homespun.runs.folder import RunFolder
 from homespun.storage.disk_usage import bytes_freed, bytes_in
 from homespun.storage.files import delete, is_being_removed, mark_for_removal
@@ -21,6 +22,7 @@ class Item:
     bytes: int
 
 
+@readable
 @dataclass(frozen=True)
 class Cleaning:
     freed: bool  # whether the items were removed, or only found

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from homespun.compat.legacy_runs import LegacyRun
+from homespun.results import readable
 from homespun.runs.folder import RunFolder
 from homespun.runs.metrics import latest_step
 from homespun.runs.status import UNREADABLE, State, folders_in, newest_checkpoint, state_of
@@ -28,6 +29,7 @@ class ListedRun:
     val_loss: float | None = None  # of the best checkpoint
 
 
+@readable
 @dataclass(frozen=True)
 class RunList:
     runs: list[ListedRun]

@@ -49,7 +49,7 @@ class JsonValues:
             return os.fspath(value)
         if hasattr(value, "tolist"):  # a tensor, a Series or an array of no dimensions
             return self.convert(value.tolist())
-        if type(value).__str__ is object.__str__:  # it has no text of its own, as a date or a decimal has
+        if not _has_own_text(value):
             raise ValueError(f"a value of type {type(value).__name__}")
         return cell_text(value, "cell")
 
@@ -78,6 +78,11 @@ def _from_numpy(value: np.generic) -> Any:
     if isinstance(value, np.datetime64 | np.timedelta64):
         return value.astype(f"{value.dtype.kind}8[us]").item()  # with nanoseconds, it would give an integer
     return value.item()
+
+
+def _has_own_text(value: Any) -> bool:
+    """As a date or a decimal has. Otherwise `str` gives the repr, which may hold the object's address."""
+    return any("__str__" in vars(base) for base in type(value).__mro__ if base is not object)
 
 
 def _is_pandas_null(value: Any) -> bool:
