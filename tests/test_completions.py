@@ -135,6 +135,13 @@ def test_the_context_follows_training_and_scaled_rope(changes, trained_seq_len, 
     assert model_context(config, trained_seq_len) == expected
 
 
+def test_a_librarys_model_has_a_context_only_if_it_has_positions():
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 1, "vocab_size": 300}
+    mamba, gpt2 = transformers.MambaConfig(**sizes), transformers.GPT2Config(n_positions=48, n_head=2, **sizes)
+    assert model_context(read_model_config(mamba.to_dict())) == Context(math.inf)
+    assert model_context(read_model_config(gpt2.to_dict())) == Context(48)
+
+
 def test_a_pretrained_run_writes_as_much_as_was_asked():
     train(steps=1, eval_every=0)
     generator = replace(open_generator("run", "last", "cpu", "auto", None, None), stops=())

@@ -158,7 +158,3 @@ def _penalized(ops: SamplingOps, logits: Any, draws: Sequence[Draw]) -> Any:
     # A repeated token must become less likely whichever sign its logit has.
     lowered = ops.xp.where(logits > 0, logits / penalty, logits * penalty)
     return ops.xp.where(ops.to_device(np.stack([draw.seen for draw in draws])), lowered, logits)
-
-
-def choose_token(ops: SamplingOps, logits: Any, draw: Draw) -> Any:
-    return np.int64(choose_tokens(ops, logits[None], [[draw]])[0][0].token)

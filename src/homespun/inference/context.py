@@ -7,6 +7,8 @@ from homespun.errors import InputError
 from homespun.model.architecture import ModelConfig
 from homespun.model.rope_config import RopeConfig
 
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
+
 
 class Context(NamedTuple):
     tokens: float = math.inf  # a longer prompt is refused
@@ -52,7 +54,7 @@ def _scaled_context(context: int, rope: RopeConfig) -> int:
 def _library_context(config: ModelConfig) -> float:
     assert config.library
     text_config = config.library.text_config
-    if config.context not in text_config.values():  # it is our default, for a model without positions, such as Mamba
+    if not any(text_config.get(key) for key in CONTEXT_KEYS):  # a model without positions, such as Mamba
         return math.inf
     keys = text_config.get("rope_parameters") or {}
     if keys.get("rope_type") not in ("linear", "dynamic", "yarn"):
