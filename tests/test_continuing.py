@@ -91,7 +91,14 @@ def test_no_row_comes_again_within_the_epoch_when_the_batch_size_changes(start, 
     assert Counter(rows) <= Counter(rows_of(stored_datasets(RunFolder.named("run")).train))
 
 
-@pytest.mark.parametrize("killed", ["before its first step", "before its first checkpoint", "later"])
+@pytest.mark.parametrize(
+    "killed",
+    [
+        pytest.param("before its first step", marks=pytest.mark.slow),
+        "before its first checkpoint",
+        pytest.param("later", marks=pytest.mark.slow),
+    ],
+)
 def test_the_same_command_resumes_whatever_became_of_the_parent(killed):
     train("pretrained", steps=2)
     tune(model="pretrained", steps=2, seq_len=32, data="corpus.jsonl")
@@ -177,6 +184,7 @@ def test_held_out_chats_are_found_in_a_file_that_has_been_edited():
     assert len(child.train) == 46 - len(held_out) and set(rows_of(child.train)).isdisjoint(held_out)
 
 
+@pytest.mark.slow
 def test_rows_given_in_memory_outlive_the_parent():
     write_model()
     tune(data=[chat(f"The weaver {number}?", "spins wool.") for number in range(9)], steps=1)
