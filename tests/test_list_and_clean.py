@@ -24,16 +24,19 @@ from homespun.storage.cache_use import using_cache
 
 SOURCE = Path(homespun.__file__).parent
 STORED = Path(__file__).with_name("fixtures") / "format-1"
+SLOW_KINDS = {"kernels", "selftest", "rooflines"}
 needs_links = pytest.mark.skipif(os.name == "nt", reason="making a symbolic link needs a privilege on Windows")
 
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
-    """Cleaning must not empty the cache that other tests share. A link to its kernels saves compiling them."""
+    """Cleaning must not empty the cache that other tests share. What is slow to make is linked from there."""
     folder = tmp_path / "cache"
     folder.mkdir()
-    if os.name != "nt":
-        (folder / "kernels").symlink_to(Path(os.environ["HOMESPUN_CACHE"], "kernels"))
+    for kind in SLOW_KINDS if os.name != "nt" else ():
+        shared = Path(os.environ["HOMESPUN_CACHE"], kind)
+        shared.mkdir(exist_ok=True)
+        (folder / kind).symlink_to(shared)
     monkeypatch.setenv("HOMESPUN_CACHE", str(folder))
     monkeypatch.setattr(cache_use, "_whole_process", cache_use._Use())
     return folder
@@ -357,7 +360,7 @@ def test_an_unfinished_run_keeps_its_cache_from_any_folder(own_cache, monkeypatc
     assert sorted(own_cache.glob("*/*/ready")) == needed
     train()
     homespun.clean(yes=True)
-    assert [path.parts[-2] for path in own_cache.glob("*/*") if path.parts[-2] in set(KINDS) - {"kernels"}] == []
+    assert [path for kind in KINDS.keys() - SLOW_KINDS for path in own_cache.glob(f"{kind}/*")] == []
 
 
 def test_an_interrupted_clean_leaves_nothing_that_looks_whole(finished, monkeypatch, cli):
