@@ -11,6 +11,7 @@ from support import CPUS, TINY, column, interrupt, train
 import homespun
 from homespun.data.batching import IGNORE_INDEX
 from homespun.loading.pretrained import Pretrained
+from homespun.objectives.base import Mean, Term, TermValue
 from homespun.objectives.next_token import NextToken
 
 STAGES = ["resolve", "load_job", "plan_run", "choose_execution"]
@@ -59,15 +60,30 @@ class Weighted(NextToken):
     def __init__(self, weigh):
         self.weigh = weigh
 
-    def prepare(self, rows):
-        return [row._replace(weights=self.weigh(row.targets).astype(np.float32)) for row in rows]
+    def step_loss(self, policy, step, rows, own_rows):
+        examples = [row._replace(weights=self.weigh(row.targets).astype(np.float32)) for row in own_rows]
+        return super().step_loss(policy, step, rows, own_rows)._replace(examples=examples)
 
 
 class OnlyEven(NextToken):
     """Trains on the even token ids alone, without weights, and divides by the count of all targets."""
 
-    def prepare(self, rows):
-        return [row._replace(targets=np.where(row.targets % 2, IGNORE_INDEX, row.targets)) for row in rows]
+    def step_loss(self, policy, step, rows, own_rows):
+        examples = [row._replace(targets=np.where(row.targets % 2, IGNORE_INDEX, row.targets)) for row in own_rows]
+        return super().step_loss(policy, step, rows, own_rows)._replace(examples=examples)
+
+
+class InTerms(NextToken):
+    """The plain loss, as terms of two rows each."""
+
+    has_terms = True
+
+    def step_loss(self, policy, step, rows, own_rows):
+        def evaluate(logprobs):
+            return TermValue(-sum(map(np.sum, logprobs)), list(map(np.ones_like, logprobs)), {"rows": Mean(2)})
+
+        terms = [Term(own_rows[start : start + 2], evaluate) for start in range(0, len(own_rows), 2)]
+        return super().step_loss(policy, step, rows, own_rows)._replace(terms=terms)
 
 
 @pytest.mark.parametrize("device", CPUS)
@@ -77,13 +93,16 @@ def test_an_objectives_weights_reach_the_loss_and_the_gradient(device, monkeypat
         "tripled": Weighted(lambda targets: np.full(len(targets), 3)),
         "weighted": Weighted(lambda targets: targets % 2 == 0),
         "masked": OnlyEven(),
+        "terms": InTerms(),
     }
     for name, objective in objectives.items():
-        monkeypatch.setattr("homespun.training.job.choose_objective", lambda config, chosen=objective: chosen)
+        monkeypatch.setattr("homespun.training.job.choose_objective", lambda *_, chosen=objective: chosen)
         train(name, device=device, steps=1, micro_batch=3)
     for key in ("loss", "grad_norm"):
         assert column("tripled", key)[0] == pytest.approx(3 * column("plain", key)[0], rel=1e-5)
         assert column("weighted", key)[0] == pytest.approx(column("masked", key)[0], rel=1e-5)
+        assert column("terms", key)[0] == pytest.approx(column("plain", key)[0], rel=1e-5)
+    assert column("terms", "rows") == [2]
     assert column("weighted")[0] < 0.8 * column("plain")[0]
 
 

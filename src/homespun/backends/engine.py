@@ -62,6 +62,10 @@ class Engine(Protocol):
     model_spec: ModelSpec
     packs_sequences: bool  # whether a batch's sequences may differ in length
 
+    @property
+    def weighs_in_pass(self) -> bool:
+        """Whether `forward_backward` and its variants take a batch that has `weigh`, under the present `execution`."""
+
     def load_tensors(self, tensors: Iterable[tuple[str, Array]]) -> None:
         """Take over these arrays. Optimizer state that is not loaded starts at zero.
 
@@ -75,7 +79,7 @@ class Engine(Protocol):
         """Accumulate the batch's loss, and the gradient of `scale` times it. This does not wait for a GPU.
 
         The loss is the sum of each target's cross entropy times its weight in `batch.weights`. The load-balancing loss
-        adds only to the gradient, through `batch.router_grads`.
+        adds only to the gradient, through `batch.router_grads`. With `batch.soft_targets`, the sum is over those.
         """
 
     def forward_backward_by_layer(self, batches: Sequence[Batch], scale: float, check: Callable[[], None]) -> None:
@@ -103,7 +107,13 @@ class Engine(Protocol):
         """Forget the accumulated gradient and loss."""
 
     def score(self, batch: Batch) -> tuple[Array, Array]:
-        """For each trained position, its unweighted loss and whether its target was the likeliest token."""
+        """For each trained position, its unweighted loss and whether its target was the likeliest token.
+
+        With soft targets, the losses are the cross entropies of each of those: (trained positions, k).
+        """
+
+    def top_logprobs(self, batch: Batch, k: int) -> tuple[Array, Array]:
+        """For each trained position, the ids and the log-probabilities of the k likeliest tokens, the best first."""
 
     def score_by_layer(self, batches: Sequence[Batch], check: Callable[[], None]) -> list[tuple[Array, Array]]:
         """`score` of each batch, for which a streamed model is read once."""

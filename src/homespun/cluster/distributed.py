@@ -1,7 +1,7 @@
 """What all strategies for several processes have in common: dividing a step by speed, and comparing results."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from homespun.backends.engine import Engine
 from homespun.cluster.collectives import ProcessGroup
 from homespun.cluster.load_balancing import LoadBalancer
 from homespun.cluster.parallel import DeviceTimes, LocalWork, SingleDevice
-from homespun.data.batching import Example
+from homespun.data.batching import Example, by_row, count_tokens
 from homespun.storage.safetensors_io import Array
 
 
@@ -29,11 +29,16 @@ class Distributed(SingleDevice):
         self.trained_names = list(engine.model_spec.trained)
 
     def share(self, examples: Sequence[Example]) -> Sequence[Example]:
-        owners = self.balancer.assign([len(example.inputs) for example in examples])
-        return [example for example, owner in zip(examples, owners, strict=True) if owner == self.group.rank]
+        rows = by_row(examples)
+        owners = self.balancer.assign([count_tokens(row) for row in rows])
+        own_rows = [row for row, owner in zip(rows, owners, strict=True) if owner == self.group.rank]
+        return [example for row in own_rows for example in row]
 
     def all_gather(self, *values: float) -> Array:
         return self.group.all_gather(np.array(values, float))
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        return self.group.all_gather_json(value)
 
     def gather_step(self, work: LocalWork, compute_seconds: float) -> Gathered:
         """Read this process's loss and gradient norm, and exchange them along with the timings."""

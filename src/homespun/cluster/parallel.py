@@ -1,7 +1,7 @@
 """The seam between the trainer and the other processes of a run, and the case in which there are none."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Parallel(Protocol):
     sync_every: int | None  # steps between the calls of `sync_weights` that the strategy needs
 
     def share(self, examples: Sequence[Example]) -> Sequence[Example]:
-        """This process's part of a step or of a validation."""
+        """This process's part of a step or of a validation. The examples of one row stay together."""
 
     def micro_batches(self, examples: Sequence[Example], row_length: int) -> list[Batch]:
         """This process's examples, divided as the engine's execution config says."""
@@ -76,6 +76,9 @@ class Parallel(Protocol):
 
     def all_gather(self, *values: float) -> Array:
         """Every process's values, as (processes, values)."""
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        """Every process's value, by rank."""
 
     def extra_state(self) -> dict[str, Array]:
         """Tensors of the strategy's own that a checkpoint must hold."""
@@ -119,6 +122,9 @@ class SingleDevice:
 
     def all_gather(self, *values: float) -> Array:
         return np.array([values], float)
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        return [value]
 
     def extra_state(self) -> dict[str, Array]:
         return {}

@@ -1,7 +1,7 @@
 """Examples, and how a step's examples are divided into micro-batches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from homespun.storage.safetensors_io import Array
 from homespun.units import round_up
 
 IGNORE_INDEX = -1  # the target of a position that is not trained on
+NO_ROW = -1  # the row of a sequence that only fills a micro-batch
 PAD_MULTIPLE = 32  # sizes are rounded up to this, because every distinct shape leaves kernels and buffers in a cache
 GOLDEN_RATIO_32 = 0x9E3779B1  # 2**32 / phi, the multiplier of Fibonacci hashing
 
@@ -22,6 +23,16 @@ class ImageRef(NamedTuple):
     columns: int
 
 
+class SoftTargets(NamedTuple):
+    """Several tokens at each trained position, in place of its one target. Both are (trained positions, k)."""
+
+    ids: Array  # distinct within a position
+    weights: Array  # float32: the factor on each one's cross entropy, of either sign
+
+
+ExampleKey = tuple[int, int]  # an example's row and branch
+
+
 class Example(NamedTuple):
     """One sequence. `targets[i]` is the token to predict after `inputs[i]`, or IGNORE_INDEX."""
 
@@ -29,9 +40,16 @@ class Example(NamedTuple):
     targets: Array  # (length,)
     weights: Array | None = None  # (length,): the factor on each target's cross entropy. None means 1 for all
     dropout_seed: int = 0  # so that its dropout does not depend on which device or micro-batch computes it
-    row: int = 0  # its index among the examples of its step
+    row: int = 0  # the index of its row among those of its step
     image_refs: tuple[ImageRef, ...] = ()
     padding: int = 0  # how many of its last tokens only fill the micro-batch
+    branch: int = 0  # counts the examples of one row from 0. They follow each other, and are answers to one prompt
+    source: int = 0  # the index of its row in its dataset
+    soft_targets: SoftTargets | None = None  # with these, `targets` only says which positions are trained
+
+    @property
+    def key(self) -> ExampleKey:
+        return self.row, self.branch
 
 
 class LossTargets(NamedTuple):
@@ -57,14 +75,19 @@ class Batch:
     inputs: Array  # (tokens,)
     targets: Array  # (tokens,)
     weights: Array  # (tokens,)
-    lengths: tuple[int, ...]  # of each sequence, as are the next three
+    lengths: tuple[int, ...]  # of each sequence, as are the next four
     unpadded_lengths: tuple[int, ...]
     dropout_seeds: tuple[int, ...]
     rows: tuple[int, ...]
+    branches: tuple[int, ...]
     image_refs: tuple[ImageRef, ...]  # of all sequences, in order
     # (experts,): what the load-balancing loss adds to the gradient of the routers' probabilities, at each token of
     # `balanced_tokens`. It is scaled already.
     router_grads: Array | None = None
+    soft_targets: SoftTargets | None = None  # of all sequences, in order
+    # From the cross entropies at the trained positions, as `Engine.score` gives them, to their weights. These take the
+    # place of the batch's own. An engine calls it once, between its forward and its backward pass.
+    weigh: Callable[[Array], Array] | None = None
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Batch":
@@ -76,7 +99,9 @@ class Batch:
             unpadded_lengths=tuple(len(example.inputs) - example.padding for example in examples),
             dropout_seeds=tuple(example.dropout_seed for example in examples),
             rows=tuple(example.row for example in examples),
+            branches=tuple(example.branch for example in examples),
             image_refs=tuple(image for example in examples for image in example.image_refs),
+            soft_targets=_joined_soft_targets(examples),
         )
 
     @classmethod
@@ -84,7 +109,24 @@ class Batch:
         """A batch that trains on nothing."""
         inputs = np.zeros(PAD_MULTIPLE, np.int32)
         targets = np.full(PAD_MULTIPLE, IGNORE_INDEX, np.int32)
-        return cls.of([Example(inputs, targets)])
+        return cls.of([Example(inputs, targets, row=NO_ROW)])
+
+    @property
+    def keys(self) -> list[ExampleKey]:
+        return list(zip(self.rows, self.branches, strict=True))
+
+    def by_sequence(self, values: Array) -> list[Array]:
+        """Divide an array that has an entry for each trained position."""
+        trained_so_far = np.cumsum(self.targets != IGNORE_INDEX)
+        return np.split(values, trained_so_far[np.cumsum(self.lengths)[:-1] - 1])
+
+    def with_weights(self, weights: Array) -> "Batch":
+        """`weights` has an entry for each trained position: a number, or with soft targets k of them."""
+        if self.soft_targets:
+            return replace(self, soft_targets=self.soft_targets._replace(weights=weights), weigh=None)
+        by_token = np.zeros(len(self.targets), np.float32)
+        by_token[self.targets != IGNORE_INDEX] = weights
+        return replace(self, weights=by_token, weigh=None)
 
     def positions(self) -> Array:
         """Each token's position within its own sequence."""
@@ -130,6 +172,21 @@ def bucket(length: int) -> int:
     """The padded length. There are four buckets for each doubling, so padding averages under a tenth of a long row."""
     eighth_of_next_power = 1 << max((length - 1).bit_length() - 3, 0)
     return round_up(length, max(PAD_MULTIPLE, eighth_of_next_power))
+
+
+def by_row(examples: Sequence[Example]) -> list[list[Example]]:
+    """The examples of each row together. A row begins at each branch 0."""
+    rows: list[list[Example]] = []
+    for example in examples:
+        if example.branch == 0 or not rows:
+            rows.append([])
+        rows[-1].append(example)
+    return rows
+
+
+def numbered(examples: Sequence[Example]) -> list[Example]:
+    """With each one's `row` set, by which its scores are found again after batching has changed the order."""
+    return [example._replace(row=index) for index, row in enumerate(by_row(examples)) for example in row]
 
 
 def count_tokens(examples: Sequence[Example]) -> int:
@@ -182,6 +239,13 @@ def _pad(example: Example, count: int) -> Example:
         weights=np.pad(_weights(example), (0, count)),
         padding=example.padding + count,
     )
+
+
+def _joined_soft_targets(examples: Sequence[Example]) -> SoftTargets | None:
+    parts = [example.soft_targets for example in examples if example.soft_targets]
+    if not parts:
+        return None
+    return SoftTargets(np.concatenate([part.ids for part in parts]), np.concatenate([part.weights for part in parts]))
 
 
 def _weights(example: Example) -> Array:

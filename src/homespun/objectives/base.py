@@ -1,25 +1,110 @@
-"""The seam between a training objective and the trainer."""
+"""The seam between a training objective and the trainer.
 
-from collections.abc import Sequence
-from typing import Protocol
+An engine computes only a weighted sum of cross entropies, and its gradient. Any loss that is a function of
+log-probabilities has the gradient of such a sum, so an objective is written once, in NumPy, for every back end.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 from homespun.data.batching import Example
+from homespun.runs.metrics import Record
+from homespun.storage.safetensors_io import Array
+
+
+class Mean(NamedTuple):
+    """A metric as two sums, which add up over micro-batches and processes."""
+
+    total: float
+    over: float = 1.0
+
+
+Metrics = Mapping[str, Mean]
+NO_METRICS: Metrics = MappingProxyType({})
+
+
+class TermValue(NamedTuple):
+    loss: float
+    # For each example, the derivative of `loss` by its cross entropies, in the shape of its log-probabilities.
+    weights: Sequence[Array]
+    metrics: Metrics = NO_METRICS
+
+
+class Term(NamedTuple):
+    """A part of a step's loss that depends on these examples alone, such as a pair's."""
+
+    examples: Sequence[Example]
+    # From each example's log-probabilities: (trained tokens,), or with soft targets (trained tokens, k).
+    # It has no side effects, as it is called again when a step is repeated.
+    evaluate: Callable[[Sequence[Array]], TermValue]
+
+
+class StepSize(NamedTuple):
+    """Both are sums over rows. That is why neither the micro-batch size nor the number of devices can matter."""
+
+    denominator: float  # what the summed loss is divided by
+    tokens: int
+
+
+class StepLoss(NamedTuple):
+    """One process's part of a step. The step's loss is the sum of all parts, divided by the summed denominators.
+
+    The part is the sum of its `terms` if the objective has terms, and else of the examples' weighted cross entropies.
+    """
+
+    examples: Sequence[Example]  # no two have both the same `row` and the same `branch`
+    size: StepSize
+    whole_size: StepSize | None = None  # over all processes, if that is known without an exchange
+    terms: Sequence[Term] = ()  # each example is in exactly one
+    metrics: Metrics = NO_METRICS  # with those of the terms, they go into the step's row of metrics.jsonl
+
+
+class Policy(Protocol):
+    """What an objective may ask of the model that is being trained, and of the other processes.
+
+    Where the weights are sharded, every process must make the same calls in the same order, even with no examples.
+    """
+
+    folder: Path | None  # the run's, if this process writes to it
+
+    def logprobs(self, examples: Sequence[Example]) -> list[Array]:
+        """For each example, what `Term.evaluate` takes, with the weights as they are now and without dropout."""
+
+    def reference_logprobs(self, examples: Sequence[Example]) -> list[Array]:
+        """The same, with the weights that the run began with."""
+
+    def share(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """This process's part. The examples of one row stay together."""
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        """Every process's value, by rank."""
 
 
 class Objective(Protocol):
-    """An objective turns a step's rows into weighted examples and a denominator. The step's loss is then
+    has_terms: bool  # whether its loss is made of terms, and not of cross entropies with fixed weights
 
-        sum over the examples' targets of (weight * cross entropy) / denominator
+    def start(self, policy: Policy, step: int) -> None:
+        """Called at each start or resume, before anything else. `step` is the last one that was taken."""
 
-    and an engine computes only that sum and its gradient. So an objective needs no code in any back end.
-    """
+    def step_loss(self, policy: Policy, step: int, rows: Sequence[Example], own_rows: Sequence[Example]) -> StepLoss:
+        """`rows` are the whole step's, and `own_rows` this process's share of them, which may be empty."""
 
-    def prepare(self, rows: Sequence[Example]) -> list[Example]:
-        """The examples to compute for this process's rows. It is called with the weights of the current step."""
+    def validate(self, policy: Policy) -> Record | None:
+        """A validation's row of metrics, with `val_loss` at least. None leaves it to next-token prediction."""
 
-    def denominator(self, rows: Sequence[Example]) -> float:
-        """What these rows add to the divisor of the summed loss.
 
-        It must be a sum over the rows, as a count of tokens is. That is why neither the micro-batch size nor the
-        number of devices can change the result.
-        """
+def sum_metrics(parts: Iterable[Metrics]) -> dict[str, Mean]:
+    sums: dict[str, Mean] = {}
+    for metrics in parts:
+        for name, (total, over) in metrics.items():
+            before = sums.get(name, Mean(0.0, 0.0))
+            sums[name] = Mean(before.total + float(total), before.over + float(over))
+    return sums
+
+
+def means_over_processes(policy: Policy, metrics: Metrics) -> dict[str, float]:
+    """A metric that nothing counted towards is left out."""
+    sums = sum_metrics(policy.all_gather_json(sum_metrics([metrics])))
+    return {name: total / over for name, (total, over) in sums.items() if over}

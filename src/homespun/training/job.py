@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from homespun.backends.workload import Workload
-from homespun.data.batching import Example
+from homespun.data.batching import Example, numbered
 from homespun.data.dataset import Dataset
 from homespun.data.kinds import DataKind
 from homespun.data.tokenizer import Tokenizer
@@ -65,9 +65,10 @@ class Job:
     def rows(self, step: int) -> list[Example]:
         """The rows of a step. They depend only on the seed and the step, so a resume needs no data loader state."""
         data_seed, earlier_steps = (self.lineage.seed, self.lineage.steps) if self.lineage else (self.config.seed, 0)
-        rows = self.train.step(step, self.config.batch_size, data_seed)
-        seeds = np.random.default_rng([self.config.seed, earlier_steps + step]).integers(2**31, size=len(rows)).tolist()
-        return [row._replace(dropout_seed=seeds[index], row=index) for index, row in enumerate(rows)]
+        examples = numbered(self.train.step(step, self.config.batch_size, data_seed))
+        random = np.random.default_rng([self.config.seed, earlier_steps + step])
+        seeds = random.integers(2**31, size=len(examples)).tolist()
+        return [example._replace(dropout_seed=seeds[example.row]) for example in examples]
 
     def initial_tensors(
         self, saved: Mapping[str, Array], leave_out: Collection[str] = ()

@@ -3,20 +3,16 @@
 import logging
 import math
 import shutil
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
-
-import numpy as np
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from homespun.backends.engine import optimizer_state_names
-from homespun.cluster.parallel import LocalWork, Parallel, Reduced
-from homespun.data.batching import Example, count_tokens, split_micro_batches
+from homespun.cluster.parallel import Parallel
+from homespun.data.batching import Example, split_micro_batches
 from homespun.errors import HomespunError, Stopped
-from homespun.objectives.expert_balance import ExpertBalance
 from homespun.optim.rules import Rates
-from homespun.planning.offloading import step_traffic
 from homespun.planning.planner import execution_to_json
 from homespun.runs.checkpoints import OPTIMIZER, OUTER, WEIGHTS
 from homespun.runs.metrics import Record
@@ -29,14 +25,15 @@ from homespun.training.dry_run import dry_run
 from homespun.training.ema import ema_name
 from homespun.training.events import StepEvent
 from homespun.training.fallback import OutOfMemory
+from homespun.training.gradient import GradientStep, StepResult
 from homespun.training.job import Job
 from homespun.training.memory_guard import MemoryGuard
 from homespun.training.monitor import Monitor
 from homespun.training.outcome import warn_if_no_better
-from homespun.training.validation import record_validation, sample_answers, validation_scores, weights_to_validate
+from homespun.training.policy import TrainedPolicy
+from homespun.training.validation import next_token_scores, record_validation, sample_answers, weights_to_validate
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 MAX_SKIPPED_STEPS = 3  # this many non-finite steps in a row mean that the run has diverged
 LOSS_SCALE_GROWTH_INTERVAL = 1000  # steps between attempts to double float16's loss scale
@@ -69,6 +66,10 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.engine = self.parallel.engine
+        folder = self.recorder.folder.path if self.recorder else None
+        self.policy = TrainedPolicy(
+            self.job, self.parallel, self.guard, self.check_in, folder, lambda: not self.state.updates
+        )
         self.saved_step = self.state.step if self.state.updates else 0
         # Gradients are summed, so if any device computes in float16, all must scale the loss alike.
         self.scales_loss = bool(self.parallel.all_gather(self.engine.execution.precision == "float16").any())
@@ -77,7 +78,8 @@ class Trainer:
         """Train to the end, yielding an event for each step and each validation."""
         state = self.state
         try:
-            self._within_memory(lambda: dry_run(self.engine, self.job, self._check_signal_and_memory))
+            self.policy.within_memory(lambda: dry_run(self.engine, self.job, self.policy.check))
+            self.job.objective.start(self.policy, state.step)
             # A fine-tune begins with a validation, and any run may have stopped just before one.
             yield from self._validate_and_save(save_due=False)
             while not state.finished:
@@ -112,21 +114,15 @@ class Trainer:
         with monitor.timing("data"):
             rows = self.prefetched_rows or self.job.rows(step)
 
-        loss_scale = self._loss_scale(step)
-        reduced = self.compute_gradient(rows, loss_scale, step)
-        # After a float16 overflow the step is repeated. Skipping it would make the run differ from one in bfloat16.
-        while math.isfinite(reduced.loss_sum) and not math.isfinite(reduced.grad_norm) and loss_scale > 1:
-            self.engine.zero_grad()
-            loss_scale /= 2
-            reduced = self.compute_gradient(rows, loss_scale, step)
-        loss = reduced.loss_sum / self.job.objective.denominator(rows)
-        grad_norm = reduced.grad_norm / loss_scale
+        gradient = GradientStep(self.policy, monitor, prefetch=lambda: self._prefetch(step + 1))
+        result = gradient.compute(step, rows, self._loss_scale(step))
+        loss, grad_norm = result.loss, result.grad_norm
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
 
         decision = self._decide(step)
         with monitor.timing("update"):
             if is_finite:
-                self._update(decision.lr, grad_norm, loss_scale)
+                self._update(decision.lr, grad_norm, result.loss_scale)
             else:
                 self._skip_update(step)
         if parallel.sync_every and step % parallel.sync_every == 0:
@@ -136,64 +132,26 @@ class Trainer:
         if step == self.job.config.start_step + 1 and is_finite:
             state.first_loss = loss
         state.step = step
-        state.tokens += count_tokens(rows)
+        state.tokens += result.tokens
         state.finished = decision.is_last_step
 
         record: Record = {"step": step, "loss": loss, "lr": decision.lr, "grad_norm": grad_norm}
-        if reduced.load_balancing_loss is not None:
-            record["load_balancing_loss"] = reduced.load_balancing_loss
-        record |= self._measure_step(rows, reduced, monitor.clock() - started, profiled)
+        record |= result.metrics
+        record |= self._measure_step(result, monitor.clock() - started, profiled)
         if not is_finite:
             record["skipped"] = True
         return record, decision
-
-    def compute_gradient(self, rows: Sequence[Example], loss_scale: float, step: int) -> Reduced:
-        """Leave the gradient of `loss_scale` times the step's loss in the engine."""
-        objective, parallel, clock = self.job.objective, self.parallel, self.monitor.clock
-        started = clock()
-        self.engine.offload_wait()  # whatever a validation waited is part of its own time
-        my_rows = parallel.share(rows)
-        examples = objective.prepare(my_rows)
-
-        # The loss is summed, and then divided by the count of the whole step. That is why the micro-batch size and the
-        # number of devices do not change the result. With local steps, a process's own share is its whole step.
-        my_denominator = objective.denominator(my_rows)
-        denominator = objective.denominator(rows) if parallel.local_steps == 1 else max(my_denominator, 1)
-        balance = self._expert_balance(examples)
-        router_grads = None
-        if balance:
-            coefficient = self.engine.model_spec.config.load_balancing
-            router_grads = loss_scale * coefficient * balance.probability_grads
-        # Counting ends in a wait for the slowest process, which must not be taken for this one's speed.
-        working_since = clock() if balance else started
-        self._within_memory(lambda: self._accumulate(examples, loss_scale / denominator, router_grads))
-
-        queued = clock()
-        self._prefetch(step + 1)  # while a GPU is still working through its queue
-        prefetched = clock()
-        work = LocalWork(count_tokens(my_rows), my_denominator, lambda: clock() - working_since)
-        reduced = parallel.reduce_gradients(work)._replace(load_balancing_loss=balance.loss if balance else None)
-
-        computed = clock() - reduced.exchange_seconds
-        # Prefetching is charged only for the time that it took beyond the wait for the device that followed it.
-        data_seconds = max(prefetched - queued - max(computed - prefetched, 0.0), 0.0)
-        busy_seconds = computed - started - data_seconds
-        disk_seconds = min(self.engine.offload_wait(), busy_seconds)  # the engine's clock may run through a sleep
-        self.monitor.add(data=data_seconds, passes=busy_seconds - disk_seconds, exchange=reduced.exchange_seconds)
-        if self.engine.execution.offload.by_layer:
-            self._note_disk(disk_seconds)
-        return reduced
 
     def validate(self) -> Record:
         job, state = self.job, self.state
         started = self.monitor.clock()
         self.parallel.sync_weights()
         with weights_to_validate(self.engine, job, state):
-            scores = self._within_memory(lambda: validation_scores(self.parallel, job, self._check_signal_and_memory))
-            if not math.isfinite(scores.loss):
+            scores = job.objective.validate(self.policy) or next_token_scores(self.policy)
+            if not math.isfinite(scores["val_loss"]):
                 raise self._diverged("the validation loss is not finite")
             samples = sample_answers(self.engine, job)
-            record_validation(state, job.config, scores.loss)
+            record_validation(state, job.config, scores["val_loss"])
 
         seconds = self.monitor.clock() - started
         is_first = state.step == 0
@@ -202,13 +160,7 @@ class Trainer:
         else:
             self.clock.validation_took(seconds)
         self.monitor.note("validation", seconds=seconds, first=is_first, last=state.finished)
-        record: Record = {
-            "step": state.step,
-            "val_loss": scores.loss,
-            "val_bits_per_byte": scores.bits_per_byte,
-            "val_accuracy": scores.accuracy,
-            "val_seconds": seconds,
-        }
+        record: Record = {"step": state.step, **scores, "val_seconds": seconds}
         if samples:
             record["samples"] = samples
         return record
@@ -246,42 +198,6 @@ class Trainer:
         seconds = self.monitor.clock() - started
         self.clock.save_took(seconds)
         self.monitor.note("save", seconds=seconds, last=state.finished)
-
-    def _expert_balance(self, examples: Sequence[Example]) -> ExpertBalance | None:
-        """Where training balances a mixture's experts, this takes a forward pass over the step."""
-        parallel = self.parallel
-        experts = self.engine.model_spec.balanced_experts
-        if not experts:
-            return None
-
-        def count() -> Array:
-            totals = np.zeros((2, experts))
-            for batch in parallel.micro_batches(examples, self.job.workload.seq_len):
-                self._check_signal_and_memory()
-                totals += parallel.count_routing(batch)
-            return totals
-
-        totals = self._within_memory(count)  # the exchange stays outside, since one process alone may repeat this
-        if parallel.local_steps == 1:
-            totals = parallel.all_gather(*totals.flat).sum(0).reshape(totals.shape)
-        return ExpertBalance.of(totals)
-
-    def _accumulate(self, examples: Sequence[Example], scale: float, router_grads: Array | None) -> None:
-        batches = self.parallel.micro_batches(examples, self.job.workload.seq_len)
-        self.engine.prefetch_images(image for batch in batches for image in batch.image_refs)
-        batches = [replace(batch, router_grads=router_grads) for batch in batches]
-        if not self.engine.execution.offload.by_layer:
-            for number, batch in enumerate(batches, 1):
-                self._check_signal_and_memory()
-                self.parallel.forward_backward(batch, scale, last=number == len(batches))
-        elif batches:  # a process with no share of the step need not read the model
-            # In a cluster the whole gradient is then summed afterwards, and none of it during the backward pass.
-            self.engine.forward_backward_by_layer(batches, scale, self._check_signal_and_memory)
-
-        tokens = count_tokens(examples)
-        self.monitor.add(own_tokens=tokens, padding=sum(len(batch.inputs) for batch in batches) - tokens)
-        for batch in batches:
-            self.monitor.shapes.add(len(batch.inputs) if self.engine.packs_sequences else batch.lengths)
 
     def _prefetch(self, step: int) -> None:
         """Only rows are prefetched. The objective waits for its own step, since it may depend on the weights."""
@@ -329,15 +245,10 @@ class Trainer:
         self.parallel.optimizer_step(None)
         self.skipped_in_a_row += 1
 
-    def _note_disk(self, seconds: float) -> None:
-        traffic = step_traffic(self.guard.workload, self.guard.device, self.engine.execution).total
-        saved = traffic.disk_written  # which are all activations, and are read back once
-        self.monitor.add(disk=seconds, weight_traffic=traffic.disk_read - saved, activation_traffic=2 * saved)
-
-    def _measure_step(self, rows: Sequence[Example], reduced: Reduced, seconds: float, profiled: bool) -> Record:
-        cost: Record = {"tokens": count_tokens(rows), "seconds": seconds, "memory_bytes": self.engine.memory_used()}
-        if reduced.devices:
-            cost |= reduced.devices.to_json()
+    def _measure_step(self, result: StepResult, seconds: float, profiled: bool) -> Record:
+        cost: Record = {"tokens": result.tokens, "seconds": seconds, "memory_bytes": self.engine.memory_used()}
+        if result.reduced.devices:
+            cost |= result.reduced.devices.to_json()
         self.clock.step_took(seconds)
         self.monitor.note_step(self.state.step, first=self.clock.steps_timed == 1, profiled=profiled, **cost)
         return cost
@@ -354,31 +265,17 @@ class Trainer:
     def _judge_outcome(self) -> None:
         job, state = self.job, self.state
         first_loss, val_loss = state.first_loss, state.val_loss
-        if not first_loss or val_loss is None:
+        if not first_loss or val_loss is None or job.objective.has_terms:
             return
         with weights_to_validate(self.engine, job, state):
-            self._within_memory(lambda: warn_if_no_better(self.parallel, job, first_loss, val_loss, self.guard.check))
+            self.policy.within_memory(
+                lambda: warn_if_no_better(self.parallel, job, first_loss, val_loss, self.guard.check)
+            )
 
     def _log(self, record: Record) -> StepEvent:
         if self.recorder:
             self.recorder.metrics.write(record)
         return StepEvent(record, self.clock.steps, self.clock.seconds_left(self.state.step))
-
-    def _within_memory(self, work: Callable[[], T]) -> T:
-        if not self.parallel.lockstep:
-            return self.guard.retry(work)
-        try:
-            return work()
-        except MemoryError as error:  # the other processes would not repeat their part
-            raise OutOfMemory(
-                f"{str(error) or 'Memory ran out'}, and a sharded step cannot be repeated with less. "
-                "Raise --memory-limit or lower --micro-batch, and the same command resumes."
-            ) from error
-
-    def _check_signal_and_memory(self) -> None:
-        """Between micro-batches or layers."""
-        self.check_in()
-        self.guard.check()
 
     @contextmanager
     def _profiling(self) -> Iterator[bool]:

@@ -1,19 +1,19 @@
 """The parts of a validation: which weights it sees, its scores and samples, and early stopping."""
 
 import logging
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from homespun.backends.engine import Engine
-from homespun.cluster.parallel import Parallel
 from homespun.inference.generator import Generator
 from homespun.inference.sampler import Sampler
 from homespun.loading.model_folder import stop_ids
+from homespun.runs.metrics import Record
 from homespun.runs.state import TrainState
-from homespun.scoring.perplexity import Scores, score_data
+from homespun.scoring.perplexity import score_data
 from homespun.settings.run_config import RunConfig
 from homespun.training.ema import ema_weights
 from homespun.training.job import Job
+from homespun.training.policy import TrainedPolicy
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,12 @@ def weights_to_validate(engine: Engine, job: Job, state: TrainState) -> Abstract
     return nullcontext()
 
 
-def validation_scores(parallel: Parallel, job: Job, check: Callable[[], None]) -> Scores:
-    return score_data(parallel, job.val, job.workload.seq_len, check, pass_tokens=job.workload.largest_step_tokens)
+def next_token_scores(policy: TrainedPolicy) -> Record:
+    job, workload = policy.job, policy.job.workload
+    scores = policy.within_memory(
+        lambda: score_data(policy.parallel, job.val, workload.seq_len, policy.check, workload.largest_step_tokens)
+    )
+    return {"val_loss": scores.loss, "val_bits_per_byte": scores.bits_per_byte, "val_accuracy": scores.accuracy}
 
 
 def sample_answers(engine: Engine, job: Job) -> dict[str, str]:

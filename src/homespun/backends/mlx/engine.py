@@ -136,6 +136,10 @@ class MlxEngine:
             return to_numpy(self._in_frozen_dtype(name, mx.array(read_whole(self.streamed.extent(name)))))
         return to_numpy(self.frozen[name])
 
+    @property
+    def weighs_in_pass(self) -> bool:
+        return False
+
     def forward_backward(self, batch: Batch, scale: float) -> None:
         assert self.trained
         if self.execution.offload.by_layer:

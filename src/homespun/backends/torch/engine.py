@@ -108,6 +108,10 @@ class TorchEngine:
 
     # Training
 
+    @property
+    def weighs_in_pass(self) -> bool:
+        return False
+
     def forward_backward(self, batch: Batch, scale: float) -> None:
         self._forward_backward(batch, scale, on_layer_done=None)
 

@@ -1,0 +1,85 @@
+"""The model that is being trained, as an objective sees it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from homespun.cluster.parallel import Parallel
+from homespun.data.batching import Example, ExampleKey
+from homespun.scoring.perplexity import score_batches
+from homespun.storage.safetensors_io import Array
+from homespun.training.fallback import OutOfMemory
+from homespun.training.job import Job
+from homespun.training.memory_guard import MemoryGuard
+
+T = TypeVar("T")
+
+
+@dataclass
+class TrainedPolicy:
+    """The Policy protocol. All its work is done under the memory guard."""
+
+    job: Job
+    parallel: Parallel
+    guard: MemoryGuard
+    check_in: Callable[[], None]  # shows a supervisor that work goes on, and raises Stopped if it may stop at once
+    folder: Path | None
+    has_initial_weights: Callable[[], bool]  # whether no update has been applied yet
+
+    def logprobs(self, examples: Sequence[Example]) -> list[Array]:
+        return self.within_memory(lambda: self.unguarded_logprobs(examples))
+
+    def unguarded_logprobs(self, examples: Sequence[Example]) -> list[Array]:
+        """For work that the guard repeats as a whole."""
+        workload = self.job.workload
+        batches = self.parallel.micro_batches(examples, workload.seq_len)
+        scores = score_batches(self.parallel.engine, batches, self.check, workload.largest_step_tokens)
+        by_key: dict[ExampleKey, Array] = {}
+        for batch, (losses, _) in zip(batches, scores, strict=True):
+            by_key.update(zip(batch.keys, batch.by_sequence(-losses), strict=True))
+        assert len({example.key for example in examples}) == len(examples), "the examples are not numbered"
+        return [by_key[example.key] for example in examples]
+
+    def reference_logprobs(self, examples: Sequence[Example]) -> list[Array]:
+        if self.has_initial_weights():
+            return self.logprobs(examples)
+        with self._initial_weights():
+            return self.logprobs(examples)
+
+    def share(self, examples: Sequence[Example]) -> Sequence[Example]:
+        return self.parallel.share(examples)
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        return self.parallel.all_gather_json(value)
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        if not self.parallel.lockstep:
+            return self.guard.retry(work)
+        try:
+            return work()
+        except MemoryError as error:  # the other processes would not repeat their part
+            raise OutOfMemory(
+                f"{str(error) or 'Memory ran out'}, and a sharded step cannot be repeated with less. "
+                "Raise --memory-limit or lower --micro-batch, and the same command resumes."
+            ) from error
+
+    def check(self) -> None:
+        """For a signal and for memory, between micro-batches or layers."""
+        self.check_in()
+        self.guard.check()
+
+    @contextmanager
+    def _initial_weights(self) -> Iterator[None]:
+        """The trained tensors wait in the host's memory meanwhile."""
+        engine = self.parallel.engine
+        model_spec = engine.model_spec
+        current = {name: engine.get_tensor(name).copy() for name in model_spec.trained}
+        frozen = model_spec.tensors.keys() - current.keys()
+        try:
+            initial = self.job.initial_tensors({}, leave_out=frozen)
+            engine.load_tensors((name, values) for name, values in initial if name in current)
+            yield
+        finally:
+            engine.load_tensors(current.items())
