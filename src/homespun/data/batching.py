@@ -1,7 +1,10 @@
 """Examples, and how a step's examples are divided into micro-batches."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +15,9 @@ from homespun.units import round_up
 IGNORE_INDEX = -1  # the target of a position that is not trained on
 NO_ROW = -1  # the row of a sequence that only fills a micro-batch
 PAD_MULTIPLE = 32  # sizes are rounded up to this, because every distinct shape leaves kernels and buffers in a cache
+# Where prefixes are shared, a micro-batch's whole sequences may have this many times the tokens that it has room for.
+# One mixer at a time sees them all, so this bounds its temporaries.
+MAX_SHARING = 4
 GOLDEN_RATIO_32 = 0x9E3779B1  # 2**32 / phi, the multiplier of Fibonacci hashing
 
 
@@ -52,6 +58,9 @@ class Example(NamedTuple):
         return self.row, self.branch
 
 
+Group = list[Example]  # of one row, which go in one micro-batch
+
+
 class LossTargets(NamedTuple):
     """The positions of a batch at which the head is computed. Each array is (positions,).
 
@@ -62,10 +71,23 @@ class LossTargets(NamedTuple):
     targets: Array
     weights: Array  # float32
     real: int
+    soft: SoftTargets | None = None  # (positions, k), padded in the same way. They take the place of the two above
 
     def scaled_weights(self, scale: float) -> Array:
-        """The derivative of `scale` times the weighted loss by each position's cross entropy."""
-        return (self.weights.astype(np.float64) * scale).astype(np.float32)
+        """The derivative of `scale` times the weighted loss by each cross entropy, or by each soft target's."""
+        weights = self.soft.weights if self.soft else self.weights
+        return (weights.astype(np.float64) * scale).astype(np.float32)
+
+
+class DistinctTokens(NamedTuple):
+    """The tokens of a batch that are computed. Each of the others repeats one of them, and has its activations."""
+
+    indices: Array  # (distinct tokens,): into the batch's tokens, ascending
+    inverse: Array  # (tokens,): for each of the batch's tokens, the distinct one that stands for it
+
+    def total(self, by_token: Array) -> Array:
+        """For each distinct token, the float32 sum of `by_token` over those that it stands for."""
+        return np.bincount(self.inverse, by_token, len(self.indices)).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -88,9 +110,13 @@ class Batch:
     # From the cross entropies at the trained positions, as `Engine.score` gives them, to their weights. These take the
     # place of the batch's own. An engine calls it once, between its forward and its backward pass.
     weigh: Callable[[Array], Array] | None = None
+    # For each sequence, how many of its first tokens repeat those of the one before it. Empty where none does.
+    shared: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, examples: Sequence[Example]) -> "Batch":
+    def of(cls, examples: Sequence[Example], share: bool = False) -> "Batch":
+        """With `share`, the batch says which of its tokens need not be computed again."""
+        shared = _shared_lengths(examples) if share else ()
         return cls(
             inputs=np.concatenate([example.inputs for example in examples]),
             targets=np.concatenate([example.targets for example in examples]),
@@ -102,6 +128,7 @@ class Batch:
             branches=tuple(example.branch for example in examples),
             image_refs=tuple(image for example in examples for image in example.image_refs),
             soft_targets=_joined_soft_targets(examples),
+            shared=shared if any(shared) else (),
         )
 
     @classmethod
@@ -114,6 +141,21 @@ class Batch:
     @property
     def keys(self) -> list[ExampleKey]:
         return list(zip(self.rows, self.branches, strict=True))
+
+    @property
+    def computed_tokens(self) -> int:
+        return len(self.inputs) - sum(self.shared)
+
+    def distinct_tokens(self) -> DistinctTokens | None:
+        """None if no token is shared."""
+        if not self.shared:
+            return None
+        is_distinct = self.positions() >= np.repeat(self.shared, self.lengths)
+        inverse = np.cumsum(is_distinct) - 1
+        starts = np.cumsum((0, *self.lengths[:-1]))
+        for (before, start), count in zip(pairwise(starts), self.shared[1:], strict=True):
+            inverse[start : start + count] = inverse[before : before + count]
+        return DistinctTokens(np.flatnonzero(is_distinct), inverse)
 
     def by_sequence(self, values: Array) -> list[Array]:
         """Divide an array that has an entry for each trained position."""
@@ -147,25 +189,35 @@ class Batch:
         trained = np.flatnonzero(self.targets != IGNORE_INDEX)
         padding = min(round_up(len(trained), PAD_MULTIPLE), len(self.targets)) - len(trained)
         positions = np.pad(trained, (0, padding), "edge")
+        soft = None
+        if self.soft_targets:
+            ids, weights = self.soft_targets
+            rows = ((0, padding), (0, 0))
+            soft = SoftTargets(np.pad(ids.astype(np.int64), rows, "edge"), np.pad(weights.astype(np.float32), rows))
         return LossTargets(
             positions=positions,
             targets=self.targets[positions].astype(np.int64),
             weights=np.pad(self.weights[trained], (0, padding)),
             real=len(trained),
+            soft=soft,
         )
 
 
-def split_micro_batches(examples: Sequence[Example], rows: int, row_length: int, pack: bool) -> list[Batch]:
+def split_micro_batches(
+    examples: Sequence[Example], rows: int, row_length: int, pack: bool, share: bool = False
+) -> list[Batch]:
     """Micro-batches of at most `rows` x `row_length` tokens, the largest first.
 
+    A row's examples stay together if they fit.
     With `pack`, sequences of different lengths share a micro-batch. Without it, they are padded to length buckets.
+    With `share` as well, the prefix that a row's examples have in common is computed once, and counts once.
     """
-    if all(len(example.inputs) == row_length for example in examples):
+    if all(len(example.inputs) == row_length and not example.branch for example in examples):
         return [Batch.of(examples[start : start + rows]) for start in range(0, len(examples), rows)]
-    longest_first = sorted(examples, key=lambda example: -len(example.inputs))
+    capacity = rows * row_length
     if pack:
-        return _pack(longest_first, rows * row_length)
-    return _pad_to_buckets(longest_first, rows, row_length)
+        return _pack(_groups(examples, partial(_packed_size, share=share), capacity), capacity, share)
+    return _pad_to_buckets(_groups(examples, partial(_padded_size, row_length=row_length), capacity), rows, row_length)
 
 
 def bucket(length: int) -> int:
@@ -197,36 +249,83 @@ def trained_tokens(examples: Sequence[Example]) -> int:
     return sum(int((example.targets != IGNORE_INDEX).sum()) for example in examples)
 
 
-def _pack(longest_first: list[Example], capacity: int) -> list[Batch]:
-    """First-fit decreasing: each example goes in the first micro-batch that has room for it."""
-    groups: list[list[Example]] = []
-    sizes: list[int] = []
-    for example in longest_first:
-        for index, size in enumerate(sizes):
-            if size + len(example.inputs) <= capacity:
-                groups[index].append(example)
-                sizes[index] += len(example.inputs)
-                break
+def _groups(examples: Sequence[Example], size: Callable[[Group], int], capacity: int) -> list[Group]:
+    """The examples of each row, cut into several groups only where they are too many for a micro-batch."""
+    groups: list[Group] = []
+    for example in examples:
+        if groups and _are_siblings(groups[-1][-1], example) and size([*groups[-1], example]) <= capacity:
+            groups[-1].append(example)
         else:
             groups.append([example])
-            sizes.append(len(example.inputs))
-
-    for group, size in zip(groups, sizes, strict=True):
-        padded_size = min(round_up(size, PAD_MULTIPLE), capacity)
-        group[-1] = _pad(group[-1], padded_size - size)
-    return [Batch.of(group) for group in groups]
+    return groups
 
 
-def _pad_to_buckets(longest_first: list[Example], rows: int, row_length: int) -> list[Batch]:
-    """For attention that takes only rows of one length. The examples of one bucket share a micro-batch."""
+def _are_siblings(before: Example, example: Example) -> bool:
+    return example.row == before.row and example.branch > before.branch
+
+
+def _shared_lengths(examples: Sequence[Example]) -> tuple[int, ...]:
+    return 0, *(_shared_length(before, example) for before, example in pairwise(examples))
+
+
+def _shared_length(before: Example, example: Example) -> int:
+    """Each sequence keeps at least its last token for itself."""
+    if not _are_siblings(before, example) or before.dropout_seed != example.dropout_seed or example.image_refs:
+        return 0
+    limit = min(len(before.inputs) - before.padding, len(example.inputs) - example.padding - 1)
+    differences = np.flatnonzero(before.inputs[:limit] != example.inputs[:limit])
+    return int(differences[0]) if len(differences) else limit
+
+
+def _computed_tokens(examples: Sequence[Example], share: bool) -> int:
+    return count_tokens(examples) - (sum(_shared_lengths(examples)) if share else 0)
+
+
+def _packed_size(group: Group, share: bool) -> int:
+    return max(_computed_tokens(group, share), -(-count_tokens(group) // MAX_SHARING))
+
+
+def _longest(group: Group) -> int:
+    return max(len(example.inputs) for example in group)
+
+
+def _padded_size(group: Group, row_length: int) -> int:
+    return len(group) * min(bucket(_longest(group)), row_length)
+
+
+def _pack(groups: list[Group], capacity: int, share: bool) -> list[Batch]:
+    """First-fit decreasing: each group goes in the first micro-batch that has room for it."""
+    sized = sorted(((_packed_size(group, share), group) for group in groups), key=lambda pair: -pair[0])
+    bins: list[list[Example]] = []
+    filled: list[int] = []
+    for size, group in sized:
+        for index, used in enumerate(filled):
+            if used + size <= capacity:
+                bins[index] += group
+                filled[index] += size
+                break
+        else:
+            bins.append(list(group))
+            filled.append(size)
+
+    for examples in bins:
+        tokens = _computed_tokens(examples, share)
+        examples[-1] = _pad(examples[-1], min(round_up(tokens, PAD_MULTIPLE), capacity) - tokens)
+    return [Batch.of(examples, share) for examples in bins]
+
+
+def _pad_to_buckets(groups: list[Group], rows: int, row_length: int) -> list[Batch]:
+    """For attention that takes only rows of one length. The groups of one bucket share a micro-batch."""
     batches = []
-    remaining = longest_first
+    remaining = sorted(groups, key=lambda group: -_longest(group))
     while remaining:
-        length = min(bucket(len(remaining[0].inputs)), row_length)
-        candidates = remaining[: rows * row_length // length]
-        in_bucket = sum(bucket(len(example.inputs)) >= length for example in candidates)
+        length = min(bucket(_longest(remaining[0])), row_length)
+        room = rows * row_length // length
+        candidates = remaining[: bisect_right(list(accumulate(map(len, remaining[:room]))), room)]
+        in_bucket = sum(bucket(_longest(group)) >= length for group in candidates)
         count = 1 << (in_bucket.bit_length() - 1)  # rounded down to a power of two, to keep the shapes few
-        batches.append(Batch.of([_pad(example, length - len(example.inputs)) for example in remaining[:count]]))
+        examples = [example for group in remaining[:count] for example in group]
+        batches.append(Batch.of([_pad(example, length - len(example.inputs)) for example in examples]))
         remaining = remaining[count:]
     return batches
 
