@@ -38,6 +38,7 @@ class ExecutionConfig:
     kv_cache: int = 0  # bytes of memory for the slots of generation. 0 is a plan that did not count them
     mlp_tile: int = 0  # tokens that a layer's MLP takes at once, with gradient checkpointing. 0 is all of them
     offload: Offload = NO_OFFLOAD
+    generation_slots: int = 0  # answers that a training step samples at once. 0 where the objective samples none
 
 
 class Generation(Protocol):

@@ -11,6 +11,7 @@ import numpy as np
 
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.layer_shape import LayerShape, layer_shapes
+from homespun.backends.objective_work import NEXT_TOKEN_WORK, ObjectiveWork
 from homespun.data.batching import PAD_MULTIPLE
 from homespun.data.dataset import Dataset
 from homespun.data.image_grid import ImageGrid
@@ -57,6 +58,7 @@ class Workload:
     local_steps: bool = False  # whether processes take several steps between exchanges, as in DiLoCo
     patches: ImagePatches | None = None  # None if there are no images
     narrowed_to: str | None = None  # the type of the device's copies of the trained matrices; see `under`
+    objective: ObjectiveWork = NEXT_TOKEN_WORK
 
     def with_data(self, train: Dataset, val: Dataset) -> "Workload":
         """The same workload with the lengths and the images of this data."""
@@ -64,15 +66,17 @@ class Workload:
         val_lengths = val.example_lengths()
         if train_lengths is None or val_lengths is None:
             return self
-        longest = round_up(int(max(train_lengths.max(), val_lengths.max())), PAD_MULTIPLE)
+        answer = self.objective.max_new_tokens  # every sampled answer is taken to reach its limit
+        train_lengths = train_lengths + answer
+        longest = int(max(train_lengths.max(), val_lengths.max() + answer))
         midpoints = (np.arange(LENGTH_QUANTILES) + 0.5) / LENGTH_QUANTILES
         image_grid = self.model_spec.config.image_grid
         return replace(
             self,
-            seq_len=min(self.seq_len, longest),
+            seq_len=max(min(self.seq_len, round_up(longest, PAD_MULTIPLE)), longest if answer else 0),
             batch_size=min(self.batch_size, len(train)),
             lengths=tuple(np.quantile(train_lengths, midpoints, method="nearest").tolist()),
-            trained_share=train.trained_tokens / train.tokens,
+            trained_share=answer / train_lengths.mean() if answer else train.trained_tokens / train.tokens,
             patches=_count_patches(image_grid, train, val) if image_grid else None,
         )
 
@@ -121,10 +125,14 @@ class Workload:
 
     # The size of a step.
 
+    @property
+    def step_examples(self) -> int:
+        return self.batch_size * self.objective.branches
+
     @cached_property
     def step_tokens(self) -> int:
         mean_length = np.mean(self.lengths) if self.lengths else self.seq_len
-        return math.ceil(self.batch_size * mean_length)
+        return math.ceil(self.step_examples * mean_length)
 
     @cached_property
     def step_rows(self) -> int:
@@ -134,8 +142,8 @@ class Workload:
     @cached_property
     def largest_step_tokens(self) -> int:
         """Hardly any step has more: this is three standard deviations above the mean."""
-        deviation = np.std(self.lengths) * math.sqrt(self.batch_size) if self.lengths else 0.0
-        return min(self.step_tokens + math.ceil(3 * deviation), self.batch_size * self.seq_len)
+        deviation = np.std(self.lengths or 0) * math.sqrt(self.batch_size) * self.objective.branches
+        return min(self.step_tokens + math.ceil(3 * deviation), self.step_examples * self.seq_len)
 
     def attention_span(self, layer: LayerShape) -> float:
         """The length of the sequence that the average token is in. Attention's cost grows with it."""

@@ -18,6 +18,7 @@ from homespun.errors import InputError
 from homespun.hardware.devices import Device, Precision
 from homespun.hardware.known_devices import rated_roofline
 from homespun.model.architecture import ModelConfig
+from homespun.planning.kv_cache import MAX_SLOTS
 from homespun.planning.memory import memory_parts, requires_blockwise
 from homespun.planning.offload_search import OffloadCandidates, fewest
 from homespun.planning.offloading import fits_in_ram
@@ -212,6 +213,7 @@ def _candidates(workload: Workload, device: Device, settings: Settings) -> Candi
             attention_block=attention_block,
             image_patches=image_patches,
             image_cache=settings.image_cache,
+            generation_slots=min(workload.step_examples, MAX_SLOTS) if workload.objective.samples else 0,
         )
         for micro_batch, loss_chunk, compiled, attention, image_patches in combinations
     ]
@@ -226,7 +228,7 @@ def _candidates(workload: Workload, device: Device, settings: Settings) -> Candi
 def _micro_batch_sizes(workload: Workload, options: ExecutionOptions, asked: int | None) -> list[int]:
     """In rows, the smallest first."""
     if asked:
-        return [min(asked, workload.batch_size)]
+        return [min(asked, workload.step_examples)]
     rows = workload.step_rows
     largest = min(max(options.max_micro_batch_tokens // workload.seq_len, 1), rows)
     # For each number of micro-batches, only the size that splits the step most evenly is worth trying.

@@ -182,6 +182,7 @@ def execution_to_json(execution: ExecutionConfig) -> dict[str, Any]:
         "image_cache": execution.image_cache,
         "mlp_tile": execution.mlp_tile,
         "offload": _offload_to_json(execution.offload) if execution.offload else None,
+        "generation_slots": execution.generation_slots,
     }
 
 
@@ -196,9 +197,10 @@ def execution_from_json(record: dict[str, Any]) -> ExecutionConfig:
         attention_block=record["attention_block"],
         image_patches=record["image_patches"],
         image_cache=record["image_cache"],
-        # Older checkpoints lack these two.
+        # Older checkpoints lack these three.
         mlp_tile=record.get("mlp_tile", 0),
         offload=_offload_from_json(record["offload"]) if record.get("offload") else NO_OFFLOAD,
+        generation_slots=record.get("generation_slots", 0),
     )
 
 
