@@ -9,7 +9,7 @@ from homespun.backends.engine import Engine
 from homespun.cluster.collectives import ProcessGroup
 from homespun.cluster.load_balancing import LoadBalancer
 from homespun.cluster.parallel import DeviceTimes, LocalWork, SingleDevice
-from homespun.data.batching import Example, by_row, count_tokens
+from homespun.data.batching import Example, by_row, count_tokens, trained_tokens
 from homespun.storage.safetensors_io import Array
 
 
@@ -30,7 +30,8 @@ class Distributed(SingleDevice):
 
     def share(self, examples: Sequence[Example]) -> Sequence[Example]:
         rows = by_row(examples)
-        owners = self.balancer.assign([count_tokens(row) for row in rows])
+        # A row without a target is a prompt. Its cost lies in its answers, which do not exist yet.
+        owners = self.balancer.assign([count_tokens(row) if trained_tokens(row) else 1 for row in rows])
         own_rows = [row for row, owner in zip(rows, owners, strict=True) if owner == self.group.rank]
         return [example for row in own_rows for example in row]
 

@@ -155,7 +155,7 @@ class Generator:
             for new in scheduler.step():
                 request = new.request
                 if request not in answers:
-                    answers[request] = self._answer_text(indices[request], request, prompts[indices[request]].is_chat)
+                    answers[request] = self.answer_text(indices[request], request, prompts[indices[request]].is_chat)
                 answer = answers[request]
                 piece = answer.add(new)
                 if answer.finish_reason:
@@ -177,7 +177,7 @@ class Generator:
         stops = {*self.stops, *(specials[stop] for stop in sampler.stop_strings if stop in specials)}
         return stops | {self.template.stop_id} if prompt.is_chat else stops
 
-    def _answer_text(self, index: int, request: Request, is_chat: bool) -> AnswerText:
+    def answer_text(self, index: int, request: Request, is_chat: bool) -> AnswerText:
         if not is_chat:
             tokenizer = self._text_tokenizer
             shown = tokenizer.specials.values() if self.parse_special_tokens else reasoning_markers(tokenizer)

@@ -5,6 +5,7 @@ log-probabilities has the gradient of such a sum, so an objective is written onc
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -38,7 +39,8 @@ class Term(NamedTuple):
     examples: Sequence[Example]
     # From each example's log-probabilities: (trained tokens,), or with soft targets (trained tokens, k).
     # It has no side effects, as it is called again when a step is repeated.
-    evaluate: Callable[[Sequence[Array]], TermValue]
+    # A value that is known without them stands in its place, which may save a forward pass.
+    evaluate: Callable[[Sequence[Array]], TermValue] | TermValue
 
 
 class StepSize(NamedTuple):
@@ -61,6 +63,16 @@ class StepLoss(NamedTuple):
     metrics: Metrics = NO_METRICS  # with those of the terms, they go into the step's row of metrics.jsonl
 
 
+class Sample(NamedTuple):
+    """An answer that the policy gave."""
+
+    example: Example  # the prompt with the answer, whose tokens are the targets
+    token_ids: list[int]  # of the answer, with its stop token
+    text: str
+    truncated: bool  # whether `max_new_tokens` ended it, and not a stop token
+    entropy: float  # of the model's distribution, summed over the answer's tokens
+
+
 class Policy(Protocol):
     """What an objective may ask of the model that is being trained, and of the other processes.
 
@@ -68,12 +80,23 @@ class Policy(Protocol):
     """
 
     folder: Path | None  # the run's, if this process writes to it
+    check_in: Callable[[], None]  # shows a supervisor that work goes on, and raises Stopped if it may stop at once
 
     def logprobs(self, examples: Sequence[Example]) -> list[Array]:
         """For each example, what `Term.evaluate` takes, with the weights as they are now and without dropout."""
 
     def reference_logprobs(self, examples: Sequence[Example]) -> list[Array]:
         """The same, with the weights that the run began with."""
+
+    def sample(self, prompts: Sequence[Example], step: int, count: int = 1, greedy: bool = False) -> list[list[Sample]]:
+        """`count` answers to each prompt, as its branches, with the weights as they are now and without dropout.
+
+        The random numbers follow from the run's seed, `step`, the prompt's row and the branch. The longest length and
+        the temperature are the run's.
+        """
+
+    def timing(self, phase: str) -> AbstractContextManager[None]:
+        """Record the time meanwhile as a phase of the step, apart from its passes."""
 
     def share(self, examples: Sequence[Example]) -> Sequence[Example]:
         """This process's part. The examples of one row stay together."""
@@ -102,6 +125,15 @@ def sum_metrics(parts: Iterable[Metrics]) -> dict[str, Mean]:
             before = sums.get(name, Mean(0.0, 0.0))
             sums[name] = Mean(before.total + float(total), before.over + float(over))
     return sums
+
+
+def sampling_metrics(samples: Sequence[Sample]) -> dict[str, Mean]:
+    tokens = sum(len(sample.token_ids) for sample in samples)
+    return {
+        "completion_length": Mean(tokens, len(samples)),
+        "truncated": Mean(sum(sample.truncated for sample in samples), len(samples)),
+        "entropy": Mean(sum(sample.entropy for sample in samples), tokens),
+    }
 
 
 def means_over_processes(policy: Policy, metrics: Metrics) -> dict[str, float]:

@@ -23,6 +23,9 @@ class TermValues:
         self.term_of = {example.key: index for index, term in enumerate(terms) for example in term.examples}
         self.values: dict[int, TermValue] = {}
         self.weights: dict[ExampleKey, Array] = {}
+        for index, term in enumerate(terms):
+            if isinstance(term.evaluate, TermValue):
+                self._store(index, term.evaluate)
 
     @property
     def loss(self) -> float:
@@ -40,7 +43,8 @@ class TermValues:
         scored_first = [
             index
             for index, term in enumerate(self.terms)
-            if not in_pass or len({batch_of[example.key] for example in term.examples}) > 1
+            if index not in self.values
+            and (not in_pass or len({batch_of[example.key] for example in term.examples}) > 1)
         ]
         self.evaluate(scored_first, logprobs)
         return [self._weighed(batch) for batch in batches]
@@ -61,10 +65,13 @@ class TermValues:
 
     def _evaluate(self, logprobs: dict[ExampleKey, Array]) -> None:
         for index in {self.term_of[key] for key in logprobs}:
-            keys = [example.key for example in self.terms[index].examples]
-            value = self.terms[index].evaluate([logprobs[key].astype(np.float64) for key in keys])
-            self.values[index] = value
-            self.weights.update(zip(keys, value.weights, strict=True))
+            examples, evaluate = self.terms[index]
+            assert callable(evaluate)
+            self._store(index, evaluate([logprobs[example.key].astype(np.float64) for example in examples]))
+
+    def _store(self, index: int, value: TermValue) -> None:
+        self.values[index] = value
+        self.weights.update(zip((example.key for example in self.terms[index].examples), value.weights, strict=True))
 
     def _weights_of(self, batch: Batch) -> Array:
         """A batch that only keeps sharded processes in step has no term."""

@@ -45,8 +45,12 @@ class GradientStep:
     def compute(self, step: int, rows: Sequence[Example], loss_scale: float) -> StepResult:
         started = self.monitor.clock()
         self.engine.offload_wait()  # whatever a validation waited is part of its own time
+        phases = self.policy.seconds
+        phases.clear()
         own = self.job.objective.step_loss(self.policy, step, rows, self.parallel.share(rows))
-        preparing = self.monitor.clock() - started
+        preparing = self.monitor.clock() - started - phases.get("exchange", 0.0)
+        self.monitor.add(**phases)
+        started += sum(phases.values())  # the rest of the preparing counts towards the passes
         whole = own.whole_size or self._summed_size(own.size)
 
         reduced, terms = self._backward(own, whole, loss_scale, started, preparing)

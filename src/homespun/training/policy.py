@@ -1,5 +1,7 @@
 """The model that is being trained, as an objective sees it."""
 
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,11 +10,13 @@ from typing import Any, TypeVar
 
 from homespun.cluster.parallel import Parallel
 from homespun.data.batching import Example, ExampleKey
+from homespun.objectives.base import Sample
 from homespun.scoring.perplexity import score_batches
 from homespun.storage.safetensors_io import Array
 from homespun.training.fallback import OutOfMemory
 from homespun.training.job import Job
 from homespun.training.memory_guard import MemoryGuard
+from homespun.training.sampling import PolicySampler
 
 T = TypeVar("T")
 
@@ -27,6 +31,11 @@ class TrainedPolicy:
     check_in: Callable[[], None]  # shows a supervisor that work goes on, and raises Stopped if it may stop at once
     folder: Path | None
     has_initial_weights: Callable[[], bool]  # whether no update has been applied yet
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)  # by phase, since whoever reads this last cleared it
+        self._sampler = PolicySampler(self.job, self.parallel.engine, self._check_while_sampling)
 
     def logprobs(self, examples: Sequence[Example]) -> list[Array]:
         return self.within_memory(lambda: self.unguarded_logprobs(examples))
@@ -48,11 +57,23 @@ class TrainedPolicy:
         with self._initial_weights():
             return self.logprobs(examples)
 
+    def sample(self, prompts: Sequence[Example], step: int, count: int = 1, greedy: bool = False) -> list[list[Sample]]:
+        assert not self.parallel.lockstep, "the processes would take different numbers of forward passes"
+        with self.timing("sampling"):
+            return self.within_memory(lambda: self._sampler.sample(prompts, step, count, greedy))
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = self.clock()
+        yield
+        self.seconds[phase] += self.clock() - started
+
     def share(self, examples: Sequence[Example]) -> Sequence[Example]:
         return self.parallel.share(examples)
 
     def all_gather_json(self, value: Any) -> list[Any]:
-        return self.parallel.all_gather_json(value)
+        with self.timing("exchange"):
+            return self.parallel.all_gather_json(value)
 
     def within_memory(self, work: Callable[[], T]) -> T:
         if not self.parallel.lockstep:
@@ -69,6 +90,11 @@ class TrainedPolicy:
         """For a signal and for memory, between micro-batches or layers."""
         self.check_in()
         self.guard.check()
+
+    def _check_while_sampling(self) -> None:
+        """The heap is not trimmed, as the trimmer's margins are tuned for micro-batches."""
+        self.check_in()
+        self.guard.check(trim=False)
 
     @contextmanager
     def _initial_weights(self) -> Iterator[None]:

@@ -68,7 +68,13 @@ class Trainer:
         self.engine = self.parallel.engine
         folder = self.recorder.folder.path if self.recorder else None
         self.policy = TrainedPolicy(
-            self.job, self.parallel, self.guard, self.check_in, folder, lambda: not self.state.updates
+            self.job,
+            self.parallel,
+            self.guard,
+            self.check_in,
+            folder,
+            lambda: not self.state.updates,
+            self.monitor.clock,
         )
         self.saved_step = self.state.step if self.state.updates else 0
         # Gradients are summed, so if any device computes in float16, all must scale the loss alike.

@@ -4,9 +4,7 @@ import logging
 from contextlib import AbstractContextManager, nullcontext
 
 from homespun.backends.engine import Engine
-from homespun.inference.generator import Generator
 from homespun.inference.sampler import Sampler
-from homespun.loading.model_folder import stop_ids
 from homespun.runs.metrics import Record
 from homespun.runs.state import TrainState
 from homespun.scoring.perplexity import score_data
@@ -14,6 +12,7 @@ from homespun.settings.run_config import RunConfig
 from homespun.training.ema import ema_weights
 from homespun.training.job import Job
 from homespun.training.policy import TrainedPolicy
+from homespun.training.sampling import generator_for
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +35,7 @@ def next_token_scores(policy: TrainedPolicy) -> Record:
 
 
 def sample_answers(engine: Engine, job: Job) -> dict[str, str]:
-    generator = Generator(
-        engine,
-        job.tokenizer,
-        stop_ids(job.hf_config),
-        job.data_kind.uses_chat_template,
-        parse_special_tokens=job.config.parse_special_tokens,
-        trained_seq_len=job.config.seq_len,
-    )
+    generator = generator_for(engine, job)
     prompts = job.config.sample_prompts
     texts = {each.index: each.text for each in generator.complete(prompts, GREEDY, truncate=True)}
     return {prompt: texts[index] for index, prompt in enumerate(prompts)}
