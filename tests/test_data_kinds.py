@@ -13,6 +13,7 @@ from homespun.data.dataset import DatasetOptions, split_off_validation
 from homespun.data.kinds import CHAT, TEXT, DataKind, detect_kind
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.tokenizer_training import byte_tokenizer
+from homespun.training.objective_choice import OBJECTIVES
 
 TOKENIZER = byte_tokenizer()
 READ_OPTIONS = ReadOptions(skip_bad_rows=False, columns={})
@@ -84,7 +85,7 @@ def test_a_source_of_a_mixture_must_add_rows(kind, row):
         data.with_mix(file_counts=[1, 2], sources=["first", "second"], weights=[1, 1])
 
 
-def test_a_new_kind_needs_only_an_entry_in_the_table(monkeypatch):
+def test_a_new_kind_needs_only_its_entries_in_the_tables(monkeypatch):
     def is_verse_row(row, read_options):
         return row.fields is not None and "verse" in row.fields
 
@@ -94,13 +95,14 @@ def test_a_new_kind_needs_only_an_entry_in_the_table(monkeypatch):
 
     verse = DataKind(name="verse", uses_chat_template=False, recognizes=is_verse_row, open=open_verse)
     monkeypatch.setattr(kinds, "KINDS", [verse, *kinds.KINDS])
+    monkeypatch.setitem(OBJECTIVES, "sft", replace(OBJECTIVES["sft"], data_kinds=("verse",)))
     files = write_file([{"verse": "The weaver spins."}] * 50)
     assert detect_kind(files, READ_OPTIONS) is verse
     assert homespun.preview(data="rows.jsonl", tokenizer="bytes").examples[0].text == "The weaver spins.<|endoftext|>"
     assert train(data="rows.jsonl", tokenizer="bytes", vocab_size=None, steps=1).steps == 1
 
 
-def test_a_new_row_format_needs_only_an_entry_in_the_table(monkeypatch):
+def test_a_new_row_format_needs_only_its_entries_in_the_tables(monkeypatch):
     def read_card(fields):
         return [{"role": "user", "content": fields["front"]}, {"role": "assistant", "content": fields["back"]}]
 

@@ -50,7 +50,7 @@ from homespun.runs.metrics import read_metrics
 from homespun.runs.traces import trace_of
 from homespun.scoring.evaluation import TaskScores, evaluate_data, evaluate_tasks
 from homespun.scoring.perplexity import Scores
-from homespun.settings.schema import PlanRequest, PreviewRequest, SweepRequest, TrainRequest
+from homespun.settings.requests import PlanRequest, PreviewRequest, SweepRequest, TrainRequest
 from homespun.settings.signatures import show_settings, takes
 from homespun.storage.cache_use import using_cache
 from homespun.storage.files import new_folder, require_vacant

@@ -8,7 +8,8 @@ from cyclopts import Group, Parameter
 
 from homespun.cli.long_lists import split_list
 from homespun.compat.mlx_lm import ALIASES
-from homespun.settings.schema import Request, sections
+from homespun.settings.requests import Request
+from homespun.settings.schema import sections
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

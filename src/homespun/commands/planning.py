@@ -51,6 +51,8 @@ class Machine(NamedTuple):
 def plan_job(settings: Settings, machine: Machine) -> Plan:
     """The choices come from the planner that `train` uses. Only the speeds are refined, by timing real devices."""
     spec = resolve(settings)
+    if spec.config.data or spec.config.objective != "sft":
+        log.info(str(spec.choice))
     devices = devices_to_plan_for(settings, machine, spec.model_spec)
     plan, run_plan = plan_on(spec, devices, machine)
     if plan.offload:

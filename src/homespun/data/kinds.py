@@ -1,7 +1,7 @@
 """The kinds of training data, and how to tell which kind some files hold.
 
 To add a kind, write a module like text.py or chat.py, with a `Dataset`, a function that recognizes its rows and one
-that opens its files, and list it in `KINDS`.
+that opens its files, and list it in `KINDS` and under the objectives that take it.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,16 +27,25 @@ class DataKind:
     uses_chat_template: bool
     recognizes: Callable[[Row, ReadOptions], bool]
     open: Callable[[Sequence[Path], Tokenizer, DatasetOptions], Dataset]  # tokenizes the files, unless that is cached
+    description: str = "rows"  # completes "the data holds"
+    also_reads: tuple[str, ...] = ()  # the names of the other kinds whose files `open` can make use of
+
+    def reads(self, name: str) -> bool:
+        return name == self.name or name in self.also_reads
 
 
-TEXT = DataKind(name="text", uses_chat_template=False, recognizes=is_text_row, open=open_text)
-CHAT = DataKind(name="chat", uses_chat_template=True, recognizes=is_chat_row, open=open_chats)
+TEXT = DataKind(name="text", uses_chat_template=False, recognizes=is_text_row, open=open_text, description="plain text")
+CHAT = DataKind(name="chat", uses_chat_template=True, recognizes=is_chat_row, open=open_chats, description="chats")
 
 # The first kind that recognizes a row takes it, so the more specific comes first: chat rows often have a `text` too.
 KINDS = [
     CHAT,
     TEXT,
 ]
+
+
+def kind_named(name: str) -> DataKind:
+    return {kind.name: kind for kind in KINDS}[name]
 
 
 def kind_of(row: Row, read_options: ReadOptions) -> DataKind | None:

@@ -81,7 +81,7 @@ def select_files(
     for path, (kind_name, problem) in _survey(candidates, read_options).items():
         if kind_name is None:
             left_out[path] = problem
-        elif kind_name != kind.name:
+        elif not kind.reads(kind_name):
             left_out[path] = (
                 f"this is {kind_name} data, and the run's is {kind.name}. To train on it, name it in a run of its own."
             )

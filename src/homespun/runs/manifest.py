@@ -39,6 +39,11 @@ class RunManifest:
     val_examples: int | None = None  # 0 if validation scores the training data. Older runs do not say
     held_out_digests: list[int] = field(default_factory=list)  # of the chats held out of `data`, if it is edited later
     parent: Lineage | None = None
+    data_kind_name: str | None = None  # as which kind the data was opened. Older runs had only chats and text
+
+    @property
+    def data_kind(self) -> str:
+        return self.data_kind_name or ("chat" if self.chat else "text")
 
     def to_json(self) -> dict[str, Any]:
         """The keys are part of the stored format, and stay as they are when a field is renamed."""
@@ -56,6 +61,7 @@ class RunManifest:
             "val_examples": self.val_examples,
             "held_out_digests": self.held_out_digests,
             "parent": asdict(self.parent) if self.parent else None,
+            "data_kind": self.data_kind_name,
         }
 
     @classmethod
@@ -77,4 +83,5 @@ class RunManifest:
             val_examples=record.get("val_examples"),
             held_out_digests=record.get("held_out_digests", []),
             parent=Lineage(**record["parent"]) if record.get("parent") else None,
+            data_kind_name=record.get("data_kind"),
         )

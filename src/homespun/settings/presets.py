@@ -45,6 +45,7 @@ LENGTH_DEPENDENT = ("batch_size", *MUON_DECAYS)
 # The length assumed for a run in minutes. People choose a model to suit their machine, so one figure serves for all.
 TOKENS_PER_MINUTE = 300_000
 
+FINETUNING_BATCH_SIZE = 8
 # With little data, the number of steps decides what a fine-tune learns. benchmarks/small_data.py has the sweep.
 ENOUGH_STEPS = 100
 SMALL_BATCH_SIZE = 4
@@ -102,16 +103,20 @@ def scratch_defaults(settings: Settings, width: int, context: int, tokens: float
     return {key: value for key, value in defaults.items() if key not in ARCHITECTURE_SETTINGS}
 
 
-def finetuning_defaults(method: str, seq_len: int, optimizer: str | None) -> dict[str, Any]:
+def finetuning_lr(method: str, optimizer: str | None, scale: float = 1.0) -> float:
     lr = 3e-5 if method == "full" else 5e-4
     if optimizer in ("lion", "sgd"):  # the others take their rate on AdamW's scale
         lr *= LEARNING_RATES[optimizer] / LEARNING_RATES["adamw"]
+    return _two_digits(lr * scale)
+
+
+def finetuning_defaults(method: str, seq_len: int, optimizer: str | None) -> dict[str, Any]:
     return {
         "method": method,
         "seq_len": seq_len,
-        "batch_size": 8,
+        "batch_size": FINETUNING_BATCH_SIZE,
         "optimizer": "adamw",
-        "lr": _two_digits(lr),
+        "lr": finetuning_lr(method, optimizer),
         "schedule": "linear",
         "warmup": 0.05,
         "weight_decay": 0.0,

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from homespun.settings.schema import Method, OptimizerName, ScheduleName, Settings
+from homespun.settings.schema import Method, ObjectiveName, OptimizerName, ScheduleName, Settings
 
 
 class PresetSizes(NamedTuple):
@@ -27,6 +27,7 @@ class RunConfig(Settings):
 
     name: str
     method: Method
+    objective: ObjectiveName = "sft"  # which is what a run that was stored without one had
     seq_len: int
     batch_size: int
     optimizer: OptimizerName

@@ -5,14 +5,22 @@ The descriptions below are the text of `--help` and of docs/settings.md. Run `ma
 
 import os
 import re
-from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-from homespun import units
-from homespun.storage.files import native
+from homespun.settings.value_types import (
+    Bytes,
+    BytesOrZero,
+    CommaList,
+    Count,
+    PositiveNumbers,
+    TextList,
+    Trackers,
+    native_path,
+    parse_count,
+    split_commas,
+)
 
 # The ways to say how long a run is. A run has exactly one of them.
 LENGTH_SETTINGS = ("steps", "epochs", "tokens", "minutes")
@@ -74,6 +82,7 @@ _FIRST_IN_SECTION = {
     "name": "Model",
     "attention_mask": "Attention",
     "method": "Fine-tuning",
+    "objective": "Objective",
     "image_max_pixels": "Images",
     "data": "Data",
     "steps": "Length",
@@ -87,6 +96,7 @@ _FIRST_IN_SECTION = {
 _CASE_INSENSITIVE = (
     "rope_scaling",
     "method",
+    "objective",
     "train_on",
     "optimizer",
     "schedule",
@@ -98,61 +108,14 @@ _CASE_INSENSITIVE = (
 # The value is a number, or `auto`, which is the same as leaving it unset.
 _NUMBER_OR_AUTO = ("micro_batch", "memory_limit", "eval_every", "save_every")
 
-# No memory or disk limit is under a megabyte, so a smaller number is a size whose unit was forgotten.
-_MIN_BYTES = 10**6
 # File systems allow 255 bytes in a name. This leaves room for suffixes such as `.old-1` and `-lr.png`.
 _MAX_NAME_BYTES = 200
 
 
-def _as_list(value: Any) -> list[Any]:
-    """Accept one value where a list belongs. Commas are left alone, as they can be part of a path or a prompt."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
-
-
-def _split_commas(value: Any) -> list[str]:
-    """Accept "a,b", ["a", "b"] or a mix of the two. A mapping becomes its KEY=VALUE entries."""
-    if isinstance(value, dict):
-        value = [f"{key}={item}" for key, item in value.items()]
-    return [word.strip() for entry in _as_list(value) for word in str(entry).split(",")]
-
-
-def _parse_count(value: Any) -> Any:
-    if isinstance(value, str):
-        return units.parse(value, units.COUNTS, "200M or 2e8")
-    return value
-
-
-def _parse_bytes(value: Any) -> Any:
-    if isinstance(value, str):
-        value = units.parse(value, units.BYTES, "8GB")
-    if isinstance(value, int | float) and value < _MIN_BYTES:
-        raise ValueError("it needs a unit, as in 8GB")
-    return value
-
-
-def _parse_bytes_or_zero(value: Any) -> Any:
-    return 0 if value in (0, "0") else _parse_bytes(value)
-
-
-def _native_path(path: str) -> str:
-    # Between double quotes, YAML reads the \t of "C:\train" as a tab.
-    has_control_character = any(character < " " for character in path)
-    if has_control_character and not os.path.lexists(path):
-        raise ValueError("it has a control character. In YAML, put a Windows path in single quotes")
-    return native(path) if path else path
-
-
 Method = Literal["full", "lora", "qlora"]
+ObjectiveName = Literal["sft", "dpo", "orpo", "simpo", "kto", "grpo", "distill"]
 OptimizerName = Literal["adamw", "muon", "shampoo", "lion", "adam", "sgd"]
 ScheduleName = Literal["cosine", "linear", "constant", "wsd", "rising"]
-TextList = Annotated[list[str], BeforeValidator(_as_list)]
-CommaList = Annotated[list[str], BeforeValidator(_split_commas)]
-PositiveNumbers = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_split_commas)]
-Trackers = Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_split_commas)]
-Count = Annotated[int, BeforeValidator(_parse_count)]
-Bytes = Annotated[int, BeforeValidator(_parse_bytes)]
-BytesOrZero = Annotated[int, BeforeValidator(_parse_bytes_or_zero)]
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
@@ -240,6 +203,23 @@ class Settings(BaseModel):
     quant_bits: int | None = derived(
         "The bits of each quantized weight in QLoRA: 4 or 8. Default: 4, or the bits of an already quantized model."
     )
+
+    # Objective
+    objective: ObjectiveName | None = derived(
+        "What to learn from: sft (next-token prediction); dpo, orpo or simpo (pairs of a chosen and a rejected "
+        "answer); kto (answers labelled good or bad); grpo (rewards); or distill (a teacher). "
+        "The default follows from the data, reward and teacher."
+    )
+    beta: float | None = derived(
+        "As in TRL: the strength of the preference term, or in GRPO the weight of the KL penalty.", ge=0
+    )
+    reward: CommaList = setting(
+        [], "GRPO's reward functions: exact, contains, number, json, or FILE.py:NAME with TRL's reward signature."
+    )
+    group_size: int | None = derived("The number of answers that GRPO samples for each prompt. Default: 8.", ge=2)
+    max_new_tokens: int | None = derived("The most tokens in an answer that is sampled for training.", gt=0)
+    temperature: float | None = derived("The temperature at which answers are sampled for training. Default: 1.", gt=0)
+    teacher: str | None = setting(None, "The model to distill from: a Hugging Face id, a folder or one of your runs.")
 
     # Images
     image_max_pixels: Count | None = setting(
@@ -377,7 +357,7 @@ class Settings(BaseModel):
         "How trained matrices are stored: float32, or bfloat16 to save memory. "
         "bfloat16 also keeps the rounding error, so small updates are not lost.",
     )
-    optimizer_bits: Annotated[Literal[8, 32], BeforeValidator(_parse_count)] = setting(
+    optimizer_bits: Annotated[Literal[8, 32], BeforeValidator(parse_count)] = setting(
         32, "The bits of each value of optimizer state: 32, or 8 for an 8-bit optimizer in a quarter of the memory."
     )
     seed: int = setting(0, "The random seed of the initial weights and of the order of the data.", ge=0, lt=2**63)
@@ -461,7 +441,7 @@ class Settings(BaseModel):
             # belongs, instead of passing as 1 and 0.
             return "on" if value else "off"
         if name == "device" and isinstance(value, str | list | tuple):
-            return ",".join(_split_commas(value)).lower()
+            return ",".join(split_commas(value)).lower()
         if name in _CASE_INSENSITIVE and isinstance(value, str):
             return value.strip().lower()
         if name in _NUMBER_OR_AUTO and value == "auto":
@@ -473,12 +453,12 @@ class Settings(BaseModel):
     @field_validator("data", "val_data")
     @classmethod
     def _check_paths(cls, paths: list[str]) -> list[str]:
-        return [_native_path(path) for path in paths]
+        return [native_path(path) for path in paths]
 
-    @field_validator("model", "continue_from", "tokenizer", "adapter", "chat_template", "attention_code")
+    @field_validator("model", "continue_from", "teacher", "tokenizer", "adapter", "chat_template", "attention_code")
     @classmethod
     def _check_path(cls, path: str | None) -> str | None:
-        return None if path is None else _native_path(path)
+        return None if path is None else native_path(path)
 
     @field_validator("name")
     @classmethod
@@ -504,51 +484,6 @@ class Settings(BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A copy with these changes, which are validated like any other value."""
         return self.model_validate(self.given | changes)
-
-
-# The classes below add each command's own arguments. They give the Python functions their typed keyword arguments.
-
-
-class Request(Settings):
-    config: str | Path | None = setting(
-        None,
-        "A YAML file of settings, or a config of LLaMA-Factory, mlx-lm or mlx-pretrain. Flags override the file.",
-    )
-
-
-def _widened(name: str, addition: str) -> Any:
-    field = Settings.model_fields[name]
-    return setting(field.default, f"{field.description} {addition}")
-
-
-class PythonRequest(Request):
-    """In Python, these settings take more than a flag can hold."""
-
-    model: Any = _widened("model", "What train returned will do for a run.")
-    continue_from: Any = _widened("continue_from", "What train returned will do.")
-    data: Any = _widened(
-        "data", "It may also be rows in memory: a list of dicts, a data frame, a Dataset, or a list of these."
-    )
-    val_data: Any = _widened("val_data", "It may also be rows in memory.")
-
-
-class TrainRequest(PythonRequest):
-    progress: bool = setting(False, "Show a progress bar, the validations, and notices and warnings.")
-    on_record: Callable[[dict[str, Any]], None] | None = setting(None, "Called with each new row of metrics.jsonl.")
-
-
-class PlanRequest(PythonRequest):
-    hardware: str | None = setting(None, "Plan for a machine that you do not have, such as m1-16gb or rtx4090.")
-    link: str | None = setting(None, "The speed of the network between devices, such as 10Gbit.")
-    ram: str | int | None = setting(None, "The RAM beside the NVIDIA GPU that hardware names, such as 64GB.")
-
-
-class SweepRequest(PythonRequest):
-    out_path: str | Path | None = setting(None, "Where to write the plot.")
-
-
-class PreviewRequest(PythonRequest):
-    examples: int = setting(20, "How many examples to show.")
 
 
 def sections() -> dict[str, list[str]]:

@@ -29,6 +29,7 @@ def announce_job(job: Job) -> None:
     )
     if config.val_data:
         log.info(f"Validation data: {job.val.row_stats}.")
+    log.info(str(job.choice))
     if job.data_kind.uses_chat_template:
         log.info(
             f"Chats use {_whose_template(job)} template, and answers end with {job.tokenizer.config['eos_token']}."

@@ -19,7 +19,6 @@ from homespun.loading.pretrained import Pretrained
 from homespun.model.config import read_model_config
 from homespun.model.spec import ModelSpec
 from homespun.objectives.base import Objective
-from homespun.objectives.next_token import NextToken
 from homespun.optim.rules import Optimizer
 from homespun.runs.manifest import Lineage
 from homespun.settings.presets import LENGTH_DEPENDENT, finetuning_batch_size, finetuning_epochs, pretraining_defaults
@@ -31,6 +30,7 @@ from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
 from homespun.training.job_tokenizer import choose_tokenizer
 from homespun.training.lineage import new_lineage, rewarmed_lr
+from homespun.training.objective_choice import OBJECTIVES, Choice, ObjectiveInputs, choose_objective
 from homespun.training.parent import Parent
 from homespun.training.resolve import JobSpec
 
@@ -56,6 +56,7 @@ class Job:
     split_version: int  # of the rule by which validation data was held out
     parent: Parent | None = None  # the run whose checkpoint this one starts from
     lineage: Lineage | None = None  # with a parent
+    choice: Choice | None = None  # how the command came to its objective
 
     @property
     def earlier_updates(self) -> int:
@@ -134,7 +135,12 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         config = config.replace(**_defaults_for_length(spec, config.epochs * train.tokens))
     # A run that goes on through its parent's data has its parent's length.
     fine_tunes = bool(spec.parent.manifest.base and spec.settings.data if spec.parent else spec.base)
-    if fine_tunes and not resuming and spec.settings.given.keys().isdisjoint(LENGTH_SETTINGS):
+    has_own_length = bool(OBJECTIVES[config.objective].length)
+    if (
+        (fine_tunes or spec.changes_objective)
+        and not (resuming or has_own_length)
+        and spec.settings.given.keys().isdisjoint(LENGTH_SETTINGS)
+    ):
         config = _with_finetuning_length(spec, config, train)
 
     workload = _workload(config, model_spec).with_data(train, val)
@@ -142,7 +148,11 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         workload = replace(workload, steps=train.steps_for_epochs(config.epochs, config.batch_size))
     elif config.tokens:
         workload = replace(workload, steps=train.steps_for_tokens(config.tokens, config.batch_size))
-    if spec.parent and lineage and not (resuming or spec.settings.lr or spec.settings.lr_sweep):
+    if (
+        spec.parent
+        and lineage
+        and not (resuming or spec.changes_objective or spec.settings.lr or spec.settings.lr_sweep)
+    ):
         config = config.replace(lr=rewarmed_lr(spec.parent, config, workload.steps, lineage.steps))
     if config.epochs and not resuming:
         _warn_of_few_steps(config, config.epochs, train)
@@ -157,17 +167,14 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         data_kind=spec.data_kind,
         train=train,
         val=val,
-        objective=choose_objective(config),
+        objective=choose_objective(ObjectiveInputs(config, model_spec, tokenizer, train, val)),
         workload=workload,
         holds_out=holds_out,
         split_version=spec.split_version,
         parent=spec.parent,
         lineage=lineage,
+        choice=spec.choice,
     )
-
-
-def choose_objective(config: RunConfig) -> Objective:
-    return NextToken()
 
 
 def workload_of(spec: JobSpec) -> Workload:
@@ -196,9 +203,9 @@ def _warn_of_few_steps(config: RunConfig, epochs: float, train: Dataset) -> None
 
 
 def _with_finetuning_length(spec: JobSpec, config: RunConfig, train: Dataset) -> RunConfig:
-    """For a fine-tune with no length given. A continued run keeps its parent's batch size."""
+    """For a fine-tune with no length given. A continued run keeps its parent's batch size, with its objective."""
     batch_size = config.batch_size
-    if not (spec.parent or spec.settings.batch_size):
+    if not spec.settings.batch_size and (spec.changes_objective or not spec.parent):
         batch_size = finetuning_batch_size(train.steps_for_epochs(1, batch_size), batch_size)
     return config.replace(batch_size=batch_size, epochs=finetuning_epochs(train.steps_for_epochs(1, batch_size)))
 

@@ -9,7 +9,7 @@ from glob import glob
 from pathlib import Path
 from typing import Any
 
-from homespun.data.kinds import CHAT, TEXT, DataKind
+from homespun.data.kinds import DataKind, kind_named
 from homespun.data.readers.hub import ALL_TOKENS, PEEK_TOKENS, is_remote
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.selection import choose_kind
@@ -125,7 +125,7 @@ class Parent:
 
     @property
     def data_kind(self) -> DataKind:
-        return CHAT if self.manifest.chat else TEXT
+        return kind_named(self.manifest.data_kind)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:

@@ -29,6 +29,16 @@ from homespun.settings.schema import LENGTH_SETTINGS, LORA_SETTINGS, VISION_SETT
 from homespun.storage import hub
 from homespun.training.checks import check_config, check_pattern, refuse_unused
 from homespun.training.finetuning import check_seq_len, finetuned_hf_config, finetuned_model_spec, method_defaults
+from homespun.training.objective_choice import (
+    OBJECTIVE_SETTINGS,
+    Choice,
+    assumed_data_kind,
+    choose,
+    default_length,
+    finetuning_pace,
+    own_defaults,
+    require_trained_model,
+)
 from homespun.training.parent import Parent
 from homespun.training.scratch import Architecture
 
@@ -60,6 +70,12 @@ class JobSpec:
     split_version: int  # of the rule by which validation data is held out
     parent: Parent | None = None  # the run to continue, whose model this is. Then only adapters have a `base`
     lineage: Lineage | None = None  # what a continued run stored when it began, if it is being resumed
+    choice: Choice | None = None  # how the command came to its objective
+
+    @property
+    def changes_objective(self) -> bool:
+        """Whether it continues a run that had another objective."""
+        return self.parent is not None and self.parent.config.objective != self.config.objective
 
     @property
     def learned_stop_ids(self) -> set[int]:
@@ -135,7 +151,10 @@ def resolve(
         raise InputError(f"Fine-tuning {settings.model} needs --data.")
 
     data, val_data = _training_and_validation_data(settings)
-    data_kind = data_kind or _data_kind(data, settings, base)
+    choice = choose(settings, data_kind or _data_kind(data, settings, base))
+    data_kind = choice.data_kind
+    if not base:
+        require_trained_model(choice, settings.model)
     if not data_kind.uses_chat_template:
         refuse_unused(settings, ["chat_template", "train_on"], "the data is plain text")
     if base and has_unloaded_tower(base) and _needs_tower(settings, data, val_data, data_kind):
@@ -145,10 +164,11 @@ def resolve(
     if demo and settings.model == "2m":
         values = DEMO | values
     if not values.keys() & LENGTH_SETTINGS:
-        values |= {"minutes": DEMO_MINUTES} if demo else {"epochs": 1.0}
+        values |= {"minutes": DEMO_MINUTES} if demo else default_length(choice.objective)
 
     if base:
         defaults = method_defaults(settings, base, data_kind)
+        defaults |= finetuning_pace(choice.objective, defaults["method"], settings.optimizer)
         model = base.name
     elif architecture:
         _refuse_finetuning_settings(settings)
@@ -161,9 +181,11 @@ def resolve(
 
     names = {"name": run_name(settings), "model": model}
     paths = _absolute_data(data, val_data) | _absolute_paths(settings)
-    config = RunConfig.model_validate(defaults | values | paths | names)
+    config = RunConfig.model_validate(defaults | own_defaults(choice.objective) | values | paths | names)
     check_config(settings, config)
-    return JobSpec(settings, config, data_kind, base, architecture, FINETUNING_SPLIT if base else FIRST_SPLIT)
+    return JobSpec(
+        settings, config, data_kind, base, architecture, FINETUNING_SPLIT if base else FIRST_SPLIT, choice=choice
+    )
 
 
 def _resolve_continued(
@@ -176,12 +198,16 @@ def _resolve_continued(
         values |= _absolute_data(data, val_data)
         if "columns" not in settings.given:
             values["columns"] = parent.columns_for(data)
-        data_kind = data_kind or _data_kind(data, settings.replace(columns=values["columns"]), base)
+        found = data_kind or _data_kind(data, settings.replace(columns=values["columns"]), base)
+        choice = choose(settings, found, parent.config.objective)
         if not val_data and "val_data" not in settings.given:
-            values["val_data"] = parent.val_data_for(values["data"], values["columns"], data_kind)
+            values["val_data"] = parent.val_data_for(values["data"], values["columns"], choice.data_kind)
     else:
         values |= _absolute_data(values["data"], values["val_data"])
-        data_kind = parent.data_kind
+        choice = choose(settings, _kind_of_parents_data(settings, parent, values), parent.config.objective)
+    data_kind = choice.data_kind
+    if choice.objective != parent.config.objective:
+        values = _with_new_objective(values, settings, choice.objective)
 
     if not data_kind.uses_chat_template:
         refuse_unused(settings, ["chat_template", "train_on"], "the data is plain text")
@@ -193,7 +219,7 @@ def _resolve_continued(
     if not parent.model_spec.config.tower:
         refuse_unused(settings, VISION_SETTINGS, f"{settings.continue_from} reads no images")
     if all(values.get(key) is None for key in LENGTH_SETTINGS):
-        values["epochs"] = 1.0
+        values |= default_length(choice.objective)
     if settings.seq_len != parent.config.seq_len:
         check_seq_len(settings.seq_len, parent.model_spec.config, parent.config.name)
 
@@ -201,7 +227,23 @@ def _resolve_continued(
     check_config(settings, config)
     base = base or parent.open_base(settings.trust_remote_code)
     split_version = FINETUNING_SPLIT if parent.manifest.base else FIRST_SPLIT
-    return JobSpec(settings, config, data_kind, base, architecture=None, split_version=split_version, parent=parent)
+    return JobSpec(settings, config, data_kind, base, None, split_version, parent, choice=choice)
+
+
+def _kind_of_parents_data(settings: Settings, parent: Parent, values: dict[str, Any]) -> DataKind:
+    """Other columns or another objective may make something else of the same files."""
+    is_read_alike = values["columns"] == parent.config.columns and settings.objective in (None, parent.config.objective)
+    if is_read_alike or not values["data"]:
+        return parent.data_kind
+    return _data_kind(values["data"], settings.replace(columns=values["columns"]), base=None)
+
+
+def _with_new_objective(values: dict[str, Any], settings: Settings, objective: str) -> dict[str, Any]:
+    """What the parent chose for its own objective gives way to the new one's defaults."""
+    left_behind = {*OBJECTIVE_SETTINGS, *LENGTH_SETTINGS, "train_on"}
+    defaults = own_defaults(objective) | finetuning_pace(objective, values["method"], values["optimizer"])
+    kept = {key: value for key, value in values.items() if key not in left_behind or key in settings.given}
+    return kept | {key: value for key, value in defaults.items() if key not in settings.given}
 
 
 def run_name(settings: Settings) -> str:
@@ -255,7 +297,7 @@ def _refuse_absurd_sizes(settings: Settings) -> None:
 def _data_kind(data: list[str], settings: Settings, base: Pretrained | None) -> DataKind:
     if data:
         return choose_kind(data, ReadOptions.of(settings), PEEK_TOKENS)
-    return CHAT if base else TEXT  # for the demo, or a plan without data
+    return assumed_data_kind(settings) or (CHAT if base else TEXT)  # for the demo, or a plan without data
 
 
 def _needs_tower(settings: Settings, data: list[str], val_data: list[str], data_kind: DataKind) -> bool:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from homespun.data.kinds import CHAT, TEXT, DataKind
+from homespun.data.kinds import DataKind, kind_named
 from homespun.data.readers.hub import is_remote
 from homespun.data.stored_rows import with_copies_in
 from homespun.errors import InputError
@@ -128,7 +128,7 @@ class Run(ExitStack):
         entries = {*filter(is_remote, settings.data), *(os.path.abspath(Path(entry).expanduser()) for entry in folders)}
         if entries.isdisjoint(stored.settings["data"]):
             return None
-        return CHAT if stored.chat else TEXT
+        return kind_named(stored.data_kind)
 
     def _manifest(self, job: Job) -> RunManifest:
         model_spec, base = job.workload.model_spec, job.base
@@ -146,4 +146,5 @@ class Run(ExitStack):
             val_examples=len(job.val) if job.holds_out else 0,
             held_out_digests=job.val.digests() if job.holds_out and not self.files.val else [],
             parent=job.lineage,
+            data_kind_name=job.data_kind.name,
         )

@@ -1,0 +1,187 @@
+"""The objectives that a run can have, and which of them follows from its settings and its data.
+
+To add an objective, write it in `objectives/`, add its name and settings to the schema, and list it in `OBJECTIVES`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from homespun.data.dataset import Dataset
+from homespun.data.kinds import DataKind, kind_named
+from homespun.data.tokenizer import Tokenizer
+from homespun.errors import InputError
+from homespun.model.spec import ModelSpec
+from homespun.objectives.base import Objective
+from homespun.objectives.next_token import NextToken
+from homespun.settings.presets import FINETUNING_BATCH_SIZE, finetuning_lr
+from homespun.settings.run_config import RunConfig
+from homespun.settings.schema import Settings, flag, sections
+from homespun.training.checks import refuse_unused
+
+# Each objective uses some of these, and refuses the others.
+OBJECTIVE_SETTINGS = tuple(name for name in sections()["Objective"] if name != "objective")
+
+
+class ObjectiveInputs(NamedTuple):
+    """What an objective is built from. It is built for `plan` too, so heavy work belongs in its `start`."""
+
+    config: RunConfig
+    model_spec: ModelSpec
+    tokenizer: Tokenizer
+    train: Dataset
+    val: Dataset
+
+
+@dataclass(frozen=True)
+class ObjectiveEntry:
+    title: str
+    data_kinds: tuple[str, ...]  # by name. The data is opened as the first of them that can read it
+    build: Callable[[ObjectiveInputs], Objective]
+    settings: Mapping[str, Any] = field(default_factory=dict)  # those that it uses, each with its default
+    requires: str | None = None  # a setting without which it cannot run. Giving that setting chooses the objective
+    lr_scale: float = 1.0  # its default rate, as a multiple of that of supervised fine-tuning
+    batch_size: int = FINETUNING_BATCH_SIZE
+    length: Mapping[str, float] = field(default_factory=dict)  # the default, such as {"steps": 100}
+    needs_trained_model: bool = True
+
+
+def _not_built(inputs: ObjectiveInputs) -> Objective:
+    raise InputError(f"objective {inputs.config.objective} is not built yet.")
+
+
+# Where no setting decides, the default is the first that takes the data as it is.
+OBJECTIVES = {
+    "sft": ObjectiveEntry(
+        title="next-token prediction",
+        data_kinds=("chat", "text"),
+        build=lambda inputs: NextToken(),
+        needs_trained_model=False,
+    ),
+    "dpo": ObjectiveEntry(
+        title="direct preference optimization",
+        data_kinds=("pairs",),
+        build=_not_built,
+        settings={"beta": 0.1},
+    ),
+    "orpo": ObjectiveEntry(
+        title="odds ratio preference optimization",
+        data_kinds=("pairs",),
+        build=_not_built,
+        settings={"beta": 0.1},
+    ),
+    "simpo": ObjectiveEntry(
+        title="simple preference optimization",
+        data_kinds=("pairs",),
+        build=_not_built,
+        settings={"beta": 0.1},
+    ),
+    "kto": ObjectiveEntry(
+        title="Kahneman-Tversky optimization",
+        data_kinds=("labelled",),
+        build=_not_built,
+        settings={"beta": 0.1},
+    ),
+    "grpo": ObjectiveEntry(
+        title="group relative policy optimization",
+        data_kinds=("chat",),
+        build=_not_built,
+        settings={"reward": [], "beta": 0.0, "group_size": 8, "max_new_tokens": 256, "temperature": 1.0},
+        requires="reward",
+    ),
+    "distill": ObjectiveEntry(
+        title="distillation",
+        data_kinds=("chat", "text"),
+        build=_not_built,
+        settings={"teacher": None, "temperature": 1.0},
+        requires="teacher",
+    ),
+}
+
+
+class Choice(NamedTuple):
+    objective: str
+    data_kind: DataKind  # as which the objective opens the data
+    reason: str
+
+    def __str__(self) -> str:
+        return f"Objective: {self.objective} ({OBJECTIVES[self.objective].title}), {self.reason}."
+
+
+def choose(settings: Settings, found: DataKind, inherited: str | None = None) -> Choice:
+    """`found` is the kind of the data, and `inherited` the objective of the run to continue."""
+    objective, reason = _asked_for(settings) or _implied(found, inherited)
+    entry = OBJECTIVES[objective]
+    refuse_unused(
+        settings,
+        [name for name in OBJECTIVE_SETTINGS if name not in entry.settings],
+        f"objective is {objective}, {reason}",
+    )
+    if entry.requires and not getattr(settings, entry.requires) and objective != inherited:
+        raise InputError(f"objective {objective} needs {flag(entry.requires)}.")
+
+    data_kind = _kind_that_reads(entry, found)
+    if data_kind is None:
+        needed = " or ".join(kind_named(name).description for name in entry.data_kinds)
+        default, _ = _implied(found)
+        raise InputError(
+            f"objective {objective} needs {needed}, and the data holds {found.description}. "
+            f"Give it such data, or train on this with --objective {default}."
+        )
+    return Choice(objective, data_kind, reason)
+
+
+def assumed_data_kind(settings: Settings) -> DataKind | None:
+    """For a plan without data. None if the objective takes text as well as chats."""
+    objective, _ = _asked_for(settings) or ("sft", "")
+    names = OBJECTIVES[objective].data_kinds
+    return None if "text" in names else kind_named(names[0])
+
+
+def require_trained_model(choice: Choice, model: str) -> None:
+    if OBJECTIVES[choice.objective].needs_trained_model:
+        raise InputError(
+            f"objective is {choice.objective}, {choice.reason}. That improves a trained model, and {model} is "
+            "untrained. Give --model a hub id, a model folder or a run."
+        )
+
+
+def own_defaults(objective: str) -> dict[str, Any]:
+    """The objective and its settings."""
+    return {"objective": objective, **OBJECTIVES[objective].settings}
+
+
+def finetuning_pace(objective: str, method: str, optimizer: str | None) -> dict[str, Any]:
+    """The rate and the batch size with which the objective fine-tunes."""
+    entry = OBJECTIVES[objective]
+    return {"lr": finetuning_lr(method, optimizer, entry.lr_scale), "batch_size": entry.batch_size}
+
+
+def default_length(objective: str) -> dict[str, float]:
+    return dict(OBJECTIVES[objective].length) or {"epochs": 1.0}
+
+
+def choose_objective(inputs: ObjectiveInputs) -> Objective:
+    return OBJECTIVES[inputs.config.objective].build(inputs)
+
+
+def _asked_for(settings: Settings) -> tuple[str, str] | None:
+    if settings.objective:
+        return settings.objective, "as given"
+    for objective, entry in OBJECTIVES.items():
+        if entry.requires and getattr(settings, entry.requires):
+            return objective, f"because {entry.requires} is set"
+    return None
+
+
+def _implied(found: DataKind, inherited: str | None = None) -> tuple[str, str]:
+    if inherited and _kind_that_reads(OBJECTIVES[inherited], found):
+        return inherited, "as in the run that it continues"
+    objective = next(name for name, entry in OBJECTIVES.items() if found.name in entry.data_kinds)
+    return objective, f"because the data holds {found.description}"
+
+
+def _kind_that_reads(entry: ObjectiveEntry, found: DataKind) -> DataKind | None:
+    if found.name in entry.data_kinds:
+        return found
+    return next((kind for kind in map(kind_named, entry.data_kinds) if kind.reads(found.name)), None)
