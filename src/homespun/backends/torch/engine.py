@@ -31,8 +31,8 @@ from homespun.backends.torch.decoder import Decoder
 from homespun.backends.torch.decoder_sequences import DecoderSequences
 from homespun.backends.torch.generation import TorchBatchGeneration, TorchGeneration
 from homespun.backends.torch.linear import fuses
-from homespun.backends.torch.loss import chunked_scores, loss_of_targets
-from homespun.backends.torch.model import LayerCallback, Model, Sequences
+from homespun.backends.torch.loss import batch_loss, chunked_scores, chunked_top, read_losses
+from homespun.backends.torch.model import LayerCallback, Model, ModelOutput, Sequences
 from homespun.backends.torch.offload.by_layer import ByLayer
 from homespun.backends.torch.offload.optimizer import HostOptimizer
 from homespun.backends.torch.offload.stash import Stashes, open_stash
@@ -110,7 +110,7 @@ class TorchEngine:
 
     @property
     def weighs_in_pass(self) -> bool:
-        return False
+        return True
 
     def forward_backward(self, batch: Batch, scale: float) -> None:
         self._forward_backward(batch, scale, on_layer_done=None)
@@ -125,12 +125,14 @@ class TorchEngine:
         if self.execution.offload.by_layer:
             self._forward_backward_by_layer([batch], scale, lambda: None, on_layer_done)
             return
-        loss_targets = batch.loss_targets()
-        positions = to_device(loss_targets.positions, self.device)
-        output = self.model.forward(batch, positions, self.execution, on_layer_done)
-        loss, grad_hidden = loss_of_targets(output.hidden, self.model.head(), loss_targets, scale, self.execution)
+        output = self._forward(batch, on_layer_done)
+        loss, grad_hidden = batch_loss(output.hidden, self.model.head(), batch, scale, self.execution)
         output.backward(grad_hidden)
         self.loss += loss
+
+    def _forward(self, batch: Batch, on_layer_done: LayerCallback | None = None) -> ModelOutput:
+        positions = to_device(batch.loss_targets().positions, self.device)
+        return self.model.forward(batch, positions, self.execution, on_layer_done)
 
     def _forward_backward_by_layer(
         self, batches: Sequence[Batch], scale: float, check: Callable[[], None], on_layer_done: LayerCallback | None
@@ -181,11 +183,19 @@ class TorchEngine:
     def score(self, batch: Batch) -> tuple[Array, Array]:
         if self.stream:
             return self.score_by_layer([batch], lambda: None)[0]
-        loss_targets = batch.loss_targets()
-        positions = to_device(loss_targets.positions, self.device)
-        targets = to_device(loss_targets.targets, self.device)
-        output = self.model.forward(batch, positions, self.execution)
-        return _read_scores(chunked_scores(output.hidden, self.model.head(), targets, self.execution.loss_chunk), batch)
+        hidden = self._forward(batch).hidden
+        scores = chunked_scores(hidden, self.model.head(), batch.loss_targets(), self.execution.loss_chunk)
+        return _read_scores(scores, batch)
+
+    @torch.no_grad()
+    def top_logprobs(self, batch: Batch, k: int) -> tuple[Array, Array]:
+        if self.stream:
+            with self._by_layer([batch], lambda: None) as by_layer:
+                ids, logprobs = by_layer.top(k)
+        else:
+            ids, logprobs = chunked_top(self._forward(batch).hidden, self.model.head(), k, self.execution.loss_chunk)
+        real = batch.loss_targets().real
+        return to_numpy(ids)[:real], to_numpy(logprobs)[:real]
 
     def score_by_layer(self, batches: Sequence[Batch], check: Callable[[], None]) -> list[tuple[Array, Array]]:
         scores: list[tuple[Array, Array]] = []
@@ -379,5 +389,6 @@ class TorchEngine:
 
 
 def _read_scores(scores: Tensor, batch: Batch) -> tuple[Array, Array]:
-    losses, is_likeliest = to_numpy(scores)[:, : batch.loss_targets().real]
-    return losses, is_likeliest.astype(bool)
+    on_host = to_numpy(scores)
+    losses = read_losses(on_host[:, :-1], batch)
+    return losses, on_host[: len(losses), -1].astype(bool)

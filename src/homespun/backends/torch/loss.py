@@ -8,9 +8,10 @@ from torch import Tensor
 
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.torch import kernels
-from homespun.backends.torch.arrays import to_device
+from homespun.backends.torch.arrays import to_device, to_numpy
 from homespun.backends.torch.kernels.plain import soft_cap_
-from homespun.data.batching import LossTargets
+from homespun.data.batching import Batch, LossTargets
+from homespun.storage.safetensors_io import Array
 
 
 class Head(NamedTuple):
@@ -27,42 +28,49 @@ class Head(NamedTuple):
     soft_cap: float | None = None
 
 
-def loss_of_targets(
-    hidden: Tensor, head: Head, targets: LossTargets, scale: float, execution: ExecutionConfig
+@torch.no_grad()
+def batch_loss(
+    hidden: Tensor, head: Head, batch: Batch, scale: float, execution: ExecutionConfig
 ) -> tuple[Tensor, Tensor]:
-    """A micro-batch's loss, and the gradient of `scale` times it by `hidden`."""
-    return chunked_loss(
-        hidden,
-        head,
-        targets=to_device(targets.targets, hidden.device),
-        weights=to_device(targets.weights, hidden.device),
-        scaled_weights=to_device(targets.scaled_weights(scale), hidden.device),
-        chunk=execution.loss_chunk,
-        compile=execution.compile,
-    )
+    """A micro-batch's loss, and the gradient of `scale` times it by `hidden`, which has a row for each loss target."""
+    targets = batch.loss_targets()
+    if batch.weigh and head.weight_grad is None and not targets.soft:
+        # Nothing is accumulated, and each position's gradient is linear in its weight. So the weights can come last.
+        ones = hidden.new_ones((len(hidden), 1), dtype=torch.float32)
+        losses, grad = chunked_loss(hidden, head, target_ids(targets, hidden.device), ones, execution)
+        targets = weighed_targets(batch, losses)
+        grad.mul_(scaled_weights(targets, scale, hidden.device))
+        return weighted_sum(losses, targets, execution.loss_chunk), grad
+    if batch.weigh:
+        targets = weighed_targets(batch, chunked_scores(hidden, head, targets, execution.loss_chunk)[:, :-1])
+    scales = scaled_weights(targets, scale, hidden.device)
+    losses, grad = chunked_loss(hidden, head, target_ids(targets, hidden.device), scales, execution)
+    return weighted_sum(losses, targets, execution.loss_chunk), grad
 
 
 @torch.no_grad()
 def chunked_loss(
-    hidden: Tensor, head: Head, targets: Tensor, weights: Tensor, scaled_weights: Tensor, chunk: int, compile: bool
+    hidden: Tensor, head: Head, targets: Tensor, scales: Tensor, execution: ExecutionConfig
 ) -> tuple[Tensor, Tensor]:
-    """`sum(weights * nll)`, and the gradient of `sum(scaled_weights * nll)` by `hidden`.
+    """The cross entropies, and the gradient of `sum(scales * cross entropies)` by `hidden`.
 
-    `hidden` is (positions, width), and the other tensors are (positions,). Each chunk's gradient is taken while its
-    logits are at hand, so they are neither kept nor computed twice.
+    `hidden` is (positions, width), and the others are (positions, targets of each). Each chunk's gradient is taken
+    while its logits are at hand, so they are neither kept nor computed twice.
     """
     inputs, matrix = _as_one_product(hidden, head)
     matrix_grad = head.weight_grad
     if head.bias_grad is not None:
         matrix_grad = torch.zeros(matrix.shape, device=matrix.device)
 
-    total = hidden.new_zeros((), dtype=torch.float32)
+    kernel = kernels.linear_soft_cross_entropy
+    if targets.shape[1] == 1:
+        kernel, targets = kernels.linear_cross_entropy, targets[:, 0]
+    losses = torch.empty_like(scales)
     grads = []
-    for rows in _chunks(len(hidden), chunk):
-        losses, grad = kernels.linear_cross_entropy(
-            inputs[rows], matrix, matrix_grad, targets[rows], scaled_weights[rows, None], head.soft_cap, compile
+    for rows in _chunks(len(hidden), execution.loss_chunk):
+        losses[rows], grad = kernel(
+            inputs[rows], matrix, matrix_grad, targets[rows], scales[rows], head.soft_cap, execution.compile
         )
-        total += (losses * weights[rows, None]).sum()
         grads.append(grad)
 
     if head.bias_grad is not None:
@@ -72,25 +80,67 @@ def chunked_loss(
     grad_hidden = torch.cat(grads)[:, : hidden.shape[1]].to(hidden.dtype)
     if head.scale != 1:
         grad_hidden *= head.scale
-    return total, grad_hidden
+    return losses, grad_hidden
 
 
-def chunked_scores(hidden: Tensor, head: Head, targets: Tensor, chunk: int) -> Tensor:
-    """(2, positions): each position's loss, and 1 where its target is the likeliest token."""
+@torch.no_grad()
+def chunked_scores(hidden: Tensor, head: Head, targets: LossTargets, chunk: int) -> Tensor:
+    """For each position, the cross entropy of each of its targets, and last a 1 if its own is the likeliest token."""
+    own = to_device(targets.targets, hidden.device)[:, None]
+    ids = target_ids(targets, hidden.device) if targets.soft else own
     inputs, matrix = _as_one_product(hidden, head)
     # A small result kept from each chunk would pin that chunk's freed logits in glibc's heap.
-    scores = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
+    scores = hidden.new_empty((len(hidden), ids.shape[1] + 1), dtype=torch.float32)
     for rows in _chunks(len(hidden), chunk):
-        logits = soft_cap_(kernels.matmul(inputs[rows], matrix.T), head.soft_cap)
-        log_probs = torch.log_softmax(logits, -1, dtype=torch.float32)
-        del logits
-        target_log_probs = log_probs.gather(1, targets[rows, None])[:, 0]
+        log_probs = _log_probs(inputs[rows], matrix, head.soft_cap)
+        scores[rows, :-1] = -log_probs.gather(1, ids[rows])
+        own_log_probs = log_probs.gather(1, own[rows])[:, 0]
         # A tie is no hit, or a model that gives every token the same logit would be always right.
-        best_other = log_probs.scatter_(1, targets[rows, None], -torch.inf).amax(-1)
-        scores[0, rows] = -target_log_probs
-        scores[1, rows] = target_log_probs > best_other
-        del log_probs, target_log_probs, best_other  # before the next chunk's logits are made
+        scores[rows, -1] = own_log_probs > log_probs.scatter_(1, own[rows], -torch.inf).amax(-1)
+        del log_probs, own_log_probs  # before the next chunk's logits are made
     return scores
+
+
+def chunked_top(hidden: Tensor, head: Head, k: int, chunk: int) -> tuple[Tensor, Tensor]:
+    """The ids and the log-probabilities of each position's `k` likeliest tokens."""
+    inputs, matrix = _as_one_product(hidden, head)
+    ids = hidden.new_empty((len(hidden), k), dtype=torch.int32)
+    log_probs = torch.empty_like(ids, dtype=torch.float32)
+    for rows in _chunks(len(hidden), chunk):
+        log_probs[rows], ids[rows] = _log_probs(inputs[rows], matrix, head.soft_cap).topk(k)
+    return ids, log_probs
+
+
+def target_ids(targets: LossTargets, device: torch.device) -> Tensor:
+    """(positions, targets of each), as is `scaled_weights`."""
+    return to_device(targets.soft.ids if targets.soft else targets.targets[:, None], device)
+
+
+def scaled_weights(targets: LossTargets, scale: float, device: torch.device) -> Tensor:
+    weights = targets.scaled_weights(scale)
+    return to_device(weights if targets.soft else weights[:, None], device)
+
+
+def weighed_targets(batch: Batch, losses: Tensor) -> LossTargets:
+    """With the weights that `batch.weigh` gives for these (positions, targets of each). This waits for the device."""
+    assert batch.weigh
+    return batch.with_weights(batch.weigh(read_losses(to_numpy(losses), batch))).loss_targets()
+
+
+def read_losses(losses: Array, batch: Batch) -> Array:
+    """From (positions, targets of each) to the shape that `Engine.score` gives."""
+    losses = losses[: batch.loss_targets().real]
+    return losses if batch.soft_targets else losses[:, 0]
+
+
+def weighted_sum(losses: Tensor, targets: LossTargets, chunk: int) -> Tensor:
+    """Another order of the sum than by chunks would change the last bit of a resumed run's losses."""
+    products = losses * scaled_weights(targets, 1, losses.device)
+    return sum((part.sum() for part in products.split(chunk)), products.new_zeros(()))
+
+
+def _log_probs(inputs: Tensor, matrix: Tensor, soft_cap: float | None) -> Tensor:
+    return torch.log_softmax(soft_cap_(kernels.matmul(inputs, matrix.T), soft_cap), -1, dtype=torch.float32)
 
 
 def full_logits(hidden: Tensor, head: Head) -> Tensor:

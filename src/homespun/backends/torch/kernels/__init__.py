@@ -282,7 +282,7 @@ def cross_entropy(
         return cpu.cross_entropy(logits, targets, soft_cap)
 
     logits = plain.soft_cap_(logits, soft_cap)
-    cap_slope = 1 - (logits / soft_cap) ** 2 if soft_cap else None  # tanh' = 1 - tanh²
+    cap_slope = plain.cap_slope(logits, soft_cap) if soft_cap else None
     if compile:
         mark_length_dynamic(logits, targets)  # the last chunk is shorter
         losses, grad = compiled(plain.cross_entropy)(logits, targets)
@@ -311,8 +311,40 @@ def linear_cross_entropy(
         return cpu.narrow_head(hidden, head, head_grad, targets, scales)
 
     losses, grad_logits = cross_entropy(matmul(hidden, head.T), targets, compile, soft_cap)
-    # The scales multiply the narrow side of each product, which is cheaper than scaling the logits' gradient.
+    return losses, _through_head(grad_logits, scales, hidden, head, head_grad)
+
+
+def linear_soft_cross_entropy(
+    hidden: Tensor,
+    head: Tensor,
+    head_grad: Tensor | None,
+    targets: Tensor,
+    scales: Tensor,
+    soft_cap: float | None,
+    compile: bool,
+) -> tuple[Tensor, Tensor]:
+    """`linear_cross_entropy` where the targets, their scales and their losses are (positions, k)."""
+    logits = matmul(hidden, head.T)
+    target_logits = plain.soft_cap_(logits.gather(1, targets).float(), soft_cap)
+    first_losses, grad_logits = cross_entropy(logits, targets[:, 0], compile, soft_cap)
+    losses = first_losses + (target_logits[:, :1] - target_logits)
+
+    # The gradient is the probabilities times the sum of the scales, less each target's own scale. Those differences
+    # are taken in float32, since they are small where the model agrees with its targets.
+    shares, sizes = plain.normalized(scales)
+    total = shares.sum(1, keepdim=True)
+    at_targets = total * torch.exp(-losses) - shares
+    if soft_cap:
+        at_targets *= plain.cap_slope(target_logits, soft_cap)
+    grad_logits.mul_(total).scatter_(1, targets, at_targets.to(grad_logits.dtype))
+    return losses, _through_head(grad_logits, sizes, hidden, head, head_grad)
+
+
+def _through_head(
+    grad_logits: Tensor, scales: Tensor, hidden: Tensor, head: Tensor, head_grad: Tensor | None
+) -> Tensor:
+    """The scales multiply the narrow side of each product, which is cheaper than scaling the logits' gradient."""
     grad_hidden = (matmul(grad_logits, head) * scales).to(hidden.dtype)
     if head_grad is not None:
         add_product(head_grad, grad_logits.T, (hidden * scales).to(hidden.dtype))
-    return losses, grad_hidden
+    return grad_hidden

@@ -104,6 +104,16 @@ def soft_cap_(logits: Tensor, cap: float | None) -> Tensor:
     return logits.div_(cap).tanh_().mul_(cap)
 
 
+def cap_slope(capped_logits: Tensor, cap: float) -> Tensor:
+    return (capped_logits / cap).square_().neg_().add_(1)  # tanh' = 1 - tanh²
+
+
+def normalized(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row divided by the sum of its magnitudes, so that float16 can hold it, and those sums as (rows, 1)."""
+    sizes = weights.abs().sum(1, keepdim=True)
+    return weights / sizes.where(sizes > 0, 1), sizes
+
+
 def dequantize(codes: Tensor, scales: Tensor, biases: Tensor, out: Tensor) -> None:
     """Fill `out` a slab of rows at a time. Each value is computed in float32, and rounded once.
 

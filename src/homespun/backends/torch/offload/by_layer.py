@@ -5,7 +5,7 @@ as one more layer.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,11 +17,11 @@ from homespun.backends.torch.decoder import Decoder
 from homespun.backends.torch.decoder_pass import DecoderPass
 from homespun.backends.torch.kernels.allocator import keep_heap_compact
 from homespun.backends.torch.layers import Layer
-from homespun.backends.torch.loss import chunked_scores, loss_of_targets
+from homespun.backends.torch.loss import batch_loss, chunked_scores, chunked_top, weighed_targets
 from homespun.backends.torch.model import LayerCallback
 from homespun.backends.torch.offload.layer_graph import LayerGraph, SavedTensors
 from homespun.backends.torch.offload.stash import Stash, Stashes, TensorQueue
-from homespun.backends.torch.offload.streamed_head import OnlineSoftmax, read_head
+from homespun.backends.torch.offload.streamed_head import OnlineSoftmax, OnlineTop, read_head
 from homespun.data.batching import Batch, LossTargets
 from homespun.hardware.memory import release_heap
 from homespun.offload.config import HEAD_POSITIONS
@@ -62,6 +62,7 @@ class ByLayer:
         is_long = max(len(batch.inputs) for batch in batches) > LONG_ROW
         self.trims_heap = is_long and stashes is not None and decoder.device.type == "cpu"
         self.targets = [batch.loss_targets() for batch in batches]
+        self.head_stream = decoder.stream if decoder.stream and decoder.stream.slabs else None
         self.final_norm = len(resident)  # its index as a layer
         # Each micro-batch's residual stream, and later its gradient. They take turns, in the order of `batches`.
         self.queue = TensorQueue(stashes.waiting if stashes and len(batches) > 1 else None)
@@ -72,11 +73,9 @@ class ByLayer:
     def forward_backward(self, scale: float, on_layer_done: LayerCallback | None = None) -> list[Tensor]:
         """Returns each micro-batch's loss."""
         trained = range(self.decoder.model_spec.first_trained, self.final_norm + 1)
-        self._forward(trained)
-        losses = []
-        for targets, softmax in self._through_head(training=True):
-            losses.append(self._loss(targets, softmax, scale))
-            del softmax
+        groups = self._head_groups()
+        self._forward(trained, head_reads=len(groups) + sum(bool(self._unweighed(group)) for group in groups))
+        losses = [loss for group in groups for loss in self._losses(group, scale)]
         for index in reversed(trained):
             self._backward(index)
             if on_layer_done and index < self.final_norm:
@@ -90,15 +89,26 @@ class ByLayer:
     @torch.no_grad()
     def score(self) -> list[Tensor]:
         """For each micro-batch, what `chunked_scores` gives."""
-        self._forward(trained=range(0))
-        return [self._scores(*item) for item in self._through_head(training=False)]
+        groups = self._head_groups()
+        self._forward(trained=range(0), head_reads=len(groups))
+        return [scores for group in groups for scores in self._scores(group)]
+
+    @torch.no_grad()
+    def top(self, k: int) -> tuple[Tensor, Tensor]:
+        """What `chunked_top` gives for the only micro-batch."""
+        self._forward(trained=range(0), head_reads=1)
+        if not self.head_stream:
+            return chunked_top(self.queue.pop(), self.decoder.head(), k, self.execution.loss_chunk)
+        top = OnlineTop(self.queue.pop(), k, self.decoder.config.logit_soft_cap, self.execution.loss_chunk)
+        read_head(self.head_stream, [top], self.check)
+        return top.top()
 
     # The layers
 
-    def _forward(self, trained: range) -> None:
+    def _forward(self, trained: range, head_reads: int) -> None:
         layers = range(self.final_norm + 1)
         if stream := self.decoder.stream:
-            stream.expect(layers, head_reads=len(self._head_groups()), backward=reversed(trained))
+            stream.expect(layers, head_reads, backward=reversed(trained))
         for batch, targets in zip(self.batches, self.targets, strict=True):
             self.queue.push(self._embed(batch, targets))
         for index in layers:
@@ -168,37 +178,56 @@ class ByLayer:
 
     # The head
 
-    def _head_groups(self) -> list[list[LossTargets]]:
-        """The micro-batches that share one reading of a streamed head."""
-        return list(groups_within(self.targets, lambda targets: len(targets.positions), HEAD_POSITIONS))
+    def _head_groups(self) -> list[list[int]]:
+        """The indices of the micro-batches that share one reading of a streamed head."""
+        indices = range(len(self.batches))
+        if not self.head_stream:
+            return [[index] for index in indices]
+        return list(groups_within(indices, lambda index: len(self.targets[index].positions), HEAD_POSITIONS))
 
-    def _through_head(self, training: bool) -> Iterator[tuple[LossTargets, OnlineSoftmax | None]]:
-        """Each micro-batch's targets, and its softmax if the head is streamed. If not, its hidden states are next."""
-        stream = self.decoder.stream
-        if not (stream and stream.slabs):
-            yield from ((targets, None) for targets in self.targets)
-            return
-        soft_cap = self.decoder.config.logit_soft_cap
-        for group in self._head_groups():
-            softmaxes = deque(
-                OnlineSoftmax(self.queue.pop(), targets.targets, soft_cap, self.execution.loss_chunk, training)
-                for targets in group
-            )
-            read_head(stream, softmaxes, self.check)
-            for targets in group:
-                yield targets, softmaxes.popleft()
+    def _unweighed(self, group: list[int]) -> list[int]:
+        """Those for which a streamed head is read twice, because the gradient of soft targets needs their weights."""
+        return [index for index in group if self.batches[index].weigh and self.batches[index].soft_targets]
 
-    def _loss(self, targets: LossTargets, softmax: OnlineSoftmax | None, scale: float) -> Tensor:
-        """Its gradient by the hidden states joins the queue."""
-        if softmax:
-            loss, grad = softmax.loss_and_grad(targets, scale)
-        else:
-            loss, grad = loss_of_targets(self.queue.pop(), self.decoder.head(), targets, scale, self.execution)
+    def _losses(self, group: list[int], scale: float) -> list[Tensor]:
+        """The gradients by the hidden states take the places of those in the queue."""
+        if not self.head_stream:
+            [index] = group
+            loss, grad = batch_loss(self.queue.pop(), self.decoder.head(), self.batches[index], scale, self.execution)
+            self.queue.push(grad)
+            return [loss]
+        hidden = {index: self.queue.pop() for index in group}
+        if unweighed := self._unweighed(group):
+            scored = self._read_head({index: hidden[index] for index in unweighed}, training=False)
+            for index in unweighed:
+                self.targets[index] = weighed_targets(self.batches[index], scored.pop(index).losses())
+        softmaxes = self._read_head(hidden, training=True)
+        del hidden
+        return [self._streamed_loss(index, softmaxes.pop(index), scale) for index in group]
+
+    def _streamed_loss(self, index: int, softmax: OnlineSoftmax, scale: float) -> Tensor:
+        batch, targets = self.batches[index], self.targets[index]
+        if batch.weigh and not batch.soft_targets:
+            targets = weighed_targets(batch, softmax.losses())
+        loss, grad = softmax.loss_and_grad(targets, scale)
         self.queue.push(grad)
         return loss
 
-    def _scores(self, targets: LossTargets, softmax: OnlineSoftmax | None) -> Tensor:
-        if softmax:
-            return softmax.scores()
-        on_device = to_device(targets.targets, self.decoder.device)
-        return chunked_scores(self.queue.pop(), self.decoder.head(), on_device, self.execution.loss_chunk)
+    def _scores(self, group: list[int]) -> list[Tensor]:
+        if not self.head_stream:
+            [index] = group
+            chunk = self.execution.loss_chunk
+            return [chunked_scores(self.queue.pop(), self.decoder.head(), self.targets[index], chunk)]
+        softmaxes = self._read_head({index: self.queue.pop() for index in group}, training=False)
+        return [softmax.scores() for softmax in softmaxes.values()]
+
+    def _read_head(self, hidden: dict[int, Tensor], training: bool) -> dict[int, OnlineSoftmax]:
+        """Both are by micro-batch."""
+        assert self.head_stream
+        soft_cap = self.decoder.config.logit_soft_cap
+        softmaxes = {
+            index: OnlineSoftmax(states, self.targets[index], soft_cap, self.execution.loss_chunk, training)
+            for index, states in hidden.items()
+        }
+        read_head(self.head_stream, list(softmaxes.values()), self.check)
+        return softmaxes
