@@ -30,7 +30,7 @@ from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
 from homespun.training.job_tokenizer import choose_tokenizer
 from homespun.training.lineage import new_lineage, rewarmed_lr
-from homespun.training.objective_choice import OBJECTIVES, Choice, ObjectiveInputs, choose_objective
+from homespun.training.objective_choice import OBJECTIVES, Choice, ObjectiveInputs, choose_objective, objective_work
 from homespun.training.parent import Parent
 from homespun.training.resolve import JobSpec
 
@@ -186,7 +186,8 @@ def _workload(config: RunConfig, model_spec: ModelSpec) -> Workload:
     steps = config.steps
     if config.tokens:
         steps = -(-config.tokens // (config.batch_size * config.seq_len))
-    return Workload(model_spec, Optimizer.of(config), config.seq_len, config.batch_size, steps, config.minutes)
+    optimizer, work = Optimizer.of(config), objective_work(config)
+    return Workload(model_spec, optimizer, config.seq_len, config.batch_size, steps, config.minutes, objective=work)
 
 
 def _warn_of_few_steps(config: RunConfig, epochs: float, train: Dataset) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from homespun.backends.objective_work import NEXT_TOKEN_WORK, ObjectiveWork
 from homespun.data.dataset import Dataset
 from homespun.data.kinds import DataKind, kind_named
 from homespun.data.tokenizer import Tokenizer
@@ -44,6 +45,22 @@ class ObjectiveEntry:
     batch_size: int = FINETUNING_BATCH_SIZE
     length: Mapping[str, float] = field(default_factory=dict)  # the default, such as {"steps": 100}
     needs_trained_model: bool = True
+    work: Callable[[RunConfig], ObjectiveWork] = lambda config: NEXT_TOKEN_WORK  # what the planner is told
+
+
+def _pair_work(reference_passes: int) -> ObjectiveWork:
+    return ObjectiveWork(branches=2, has_terms=True, joint_branches=True, reference_passes=reference_passes)
+
+
+def _grpo_work(config: RunConfig) -> ObjectiveWork:
+    assert config.group_size and config.max_new_tokens
+    return ObjectiveWork(
+        branches=config.group_size,
+        has_terms=True,
+        scoring_passes=1 if config.beta else 0,
+        max_new_tokens=config.max_new_tokens,
+        swaps_weights=bool(config.beta),
+    )
 
 
 def _not_built(inputs: ObjectiveInputs) -> Objective:
@@ -59,30 +76,35 @@ OBJECTIVES = {
         needs_trained_model=False,
     ),
     "dpo": ObjectiveEntry(
+        work=lambda config: _pair_work(reference_passes=1),
         title="direct preference optimization",
         data_kinds=("pairs",),
         build=_not_built,
         settings={"beta": 0.1},
     ),
     "orpo": ObjectiveEntry(
+        work=lambda config: _pair_work(reference_passes=0),
         title="odds ratio preference optimization",
         data_kinds=("pairs",),
         build=_not_built,
         settings={"beta": 0.1},
     ),
     "simpo": ObjectiveEntry(
+        work=lambda config: _pair_work(reference_passes=0),
         title="simple preference optimization",
         data_kinds=("pairs",),
         build=_not_built,
         settings={"beta": 0.1},
     ),
     "kto": ObjectiveEntry(
+        work=lambda config: ObjectiveWork(has_terms=True, scoring_passes=1, reference_passes=2),
         title="Kahneman-Tversky optimization",
         data_kinds=("labelled",),
         build=_not_built,
         settings={"beta": 0.1},
     ),
     "grpo": ObjectiveEntry(
+        work=_grpo_work,
         title="group relative policy optimization",
         data_kinds=("chat",),
         build=_not_built,
@@ -163,6 +185,10 @@ def default_length(objective: str) -> dict[str, float]:
 
 def choose_objective(inputs: ObjectiveInputs) -> Objective:
     return OBJECTIVES[inputs.config.objective].build(inputs)
+
+
+def objective_work(config: RunConfig) -> ObjectiveWork:
+    return OBJECTIVES[config.objective].work(config)
 
 
 def _asked_for(settings: Settings) -> tuple[str, str] | None:
