@@ -100,6 +100,8 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     generator = ours(args.model, args.device, "auto")
     generators = {"together": partial(together, generator), "one at a time": partial(one_at_a_time, generator)}
+    if generator.engine.execution.precision == "float32" and args.device == "cpu":
+        generators["together in bfloat16"] = partial(together, ours(args.model, args.device, "bfloat16"))
     generators |= peers(args.model, args.device)
 
     for generate in generators.values():
@@ -111,8 +113,11 @@ if __name__ == "__main__":
             speed, answers[name] = tokens_per_second(generate, args.tokens)
             speeds[name].append(speed)
             print(f"  round {number}, {name}: {speed:.1f} tokens/s", flush=True)
-    for name in list(generators)[1:]:
-        print(f"Together against {name}: {spread(np.divide(speeds['together'], speeds[name]))}")
+    batched = [name for name in generators if name.startswith("together")]
+    for name in batched:
+        for other in generators:
+            if other not in batched:
+                print(f"{name} against {other}: {spread(np.divide(speeds[name], speeds[other]))}")
 
     if generator.engine.execution.precision != "float32":
         generator = ours(args.model, args.device, "float32")

@@ -283,3 +283,22 @@ def test_the_kernel_for_rms_norm_equals_pytorch(dtype):
     x, weight = torch.randn(300, 3, 96).to(dtype)[..., :48], torch.randn(48)
     expected = torch.rms_norm(x.float(), [48], weight, 0.1).to(dtype)
     torch.testing.assert_close(cpu_decode.rms_norm(x, weight, 0.1, dtype), expected)
+
+
+@needs_kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_kernels_between_the_products_equal_pytorch(dtype):
+    torch.manual_seed(0)
+    x, up = (4 * torch.randn(300, 3, 96)).to(dtype).chunk(2, -1)
+    cos, sin = torch.randn(2, 300, 1, 48).to(dtype)
+    expected = plain.apply_rope(x.float(), cos.float(), sin.float())
+    torch.testing.assert_close(cpu_decode.rope(x, cos, sin), expected.to(dtype))
+    expected = torch.nn.functional.silu(x[:, 0].float()) * up[:, 0]
+    torch.testing.assert_close(cpu_decode.swiglu(x[:, 0], up[:, 0]), expected.to(dtype))
+
+    cache = torch.zeros(2, 5, 3, 7, 48, dtype=dtype)
+    expected = cache.clone()
+    slots, places = torch.tensor([4, 0, 4]), torch.tensor([6, 2, 0])
+    cpu_decode.write_cache(*cache, slots, places, x[:3], up[:3])
+    expected[0][slots, :, places], expected[1][slots, :, places] = x[:3], up[:3]
+    assert torch.equal(cache, expected)

@@ -119,7 +119,8 @@ def _outcomes(ops: SamplingOps, logits: Any, draws: Sequence[Draw]) -> Any:
     """A float32 row for each draw, which `_as_sampled` reads. That type is exact for ids up to 2 ** 24."""
     xp, top_logprobs = ops.xp, draws[0].top_logprobs
     tokens = _tokens(ops, logits, draws)
-    columns = [1.0 * xp.where(xp.isfinite(logits).all(1), tokens, logits.shape[1])[:, None]]
+    is_finite = xp.isfinite(logits.sum(1))  # one logit that is not makes the sum so too
+    columns = [1.0 * xp.where(is_finite, tokens, logits.shape[1])[:, None]]
     if top_logprobs is not None:
         rows = ops.to_device(np.arange(len(draws))[:, None])
         logprobs = logits - xp.logsumexp(logits, 1)[:, None]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from homespun.backends.torch import kernels
 from homespun.backends.torch.packed_feeds import PackedFeeds
 
 
@@ -40,8 +41,9 @@ class KVCache:
         """
         for_chunks = self._with_earlier(packed, self.keys, k), self._with_earlier(packed, self.values, v)
         tokens, slots, places = packed.cache_writes(self.window)
-        self.keys[slots, :, places] = k if tokens is None else k[tokens]
-        self.values[slots, :, places] = v if tokens is None else v[tokens]
+        if tokens is not None:
+            k, v = k[tokens], v[tokens]
+        kernels.write_cache(self.keys, self.values, slots, places, k, v)
         return for_chunks
 
     def _with_earlier(self, packed: PackedFeeds, cached: Tensor, new: Tensor) -> Tensor:

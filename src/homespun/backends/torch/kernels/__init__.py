@@ -79,6 +79,15 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, rows: sdpa.CachedR
     return sdpa.decode_attention(q, keys, values, rows, soft_cap)
 
 
+def write_cache(keys: Tensor, values: Tensor, slots: Tensor, places: Tensor, k: Tensor, v: Tensor) -> None:
+    """Put each token's `k` and `v`, (tokens, kv_heads, head_dim), at its slot and place in a cache."""
+    if k.dtype == v.dtype == keys.dtype and _has_cpu_decoding(k):
+        cpu_decode.write_cache(keys, values, slots, places, k, v)
+        return
+    keys[slots, :, places] = k
+    values[slots, :, places] = v
+
+
 def decodes_on_cpu(x: Tensor, matrix: Sequence[Tensor]) -> bool:
     """Whether `cpu_decode.linear` computes `x @ matrix.T`."""
     return _generates_on_cpu(x) and cpu_decode.multiplies(x, matrix) and _has_cpu_decoding(x)
@@ -106,8 +115,11 @@ def gated_delta(
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions on (tokens, heads, head_dim). The first half of `sin` is negated already."""
-    if uses_triton("triton_rope", x) and cos.shape == (len(x), 1, x.shape[-1]):
+    has_row_for_each_token = cos.shape == (len(x), 1, x.shape[-1])
+    if uses_triton("triton_rope", x) and has_row_for_each_token:
         return gpu.Rope.apply(x, cos, sin) if torch.is_grad_enabled() else gpu.rope(x, cos, sin)
+    if _generates_on_cpu(x) and has_row_for_each_token and x.dtype == cos.dtype and _has_cpu_decoding(x):
+        return cpu_decode.rope(x, cos, sin)
     return plain.apply_rope(x, cos, sin)
 
 
@@ -127,6 +139,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, on (tokens, features)."""
     if uses_triton("triton_swiglu", gate):
         return gpu.Glu.apply(gate, up, "silu") if torch.is_grad_enabled() else gpu.swiglu(gate, up, "silu")
+    if _generates_on_cpu(gate) and cpu_decode.gates(gate, up) and _has_cpu_decoding(gate):
+        return cpu_decode.swiglu(gate, up)
     if torch.is_grad_enabled():
         return plain.SwiGlu.apply(gate, up)
     return F.silu(gate).mul_(up)

@@ -13,6 +13,8 @@
 typedef uint32_t Words __attribute__((vector_size(LANES * 4), aligned(2), may_alias));
 typedef uint16_t Halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
 
+constexpr int64_t MIN_SHARED = 1 << 15;  // fewer numbers would not repay waking the other threads
+
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE Floats widened(const float* p) { return *reinterpret_cast<const Floats*>(p); }
@@ -234,7 +236,6 @@ extern "C" void linear(const Product* p) { p->bfloat ? product<BFloat>(*p) : pro
 // `width` is a multiple of LANES, and `bfloat` is the type of `out`.
 extern "C" void rms_norm(const float* x, const float* weight, void* out, int rows, int width, float eps, int bfloat,
                          int threads) {
-    constexpr int64_t MIN_SHARED = 1 << 15;  // fewer numbers would not repay waking the other threads
     auto run = [&](auto* typed_out) {
 #pragma omp parallel for num_threads(threads) if (int64_t(rows) * width >= MIN_SHARED)
         for (int64_t r = 0; r < rows; r++) {
@@ -246,6 +247,54 @@ extern "C" void rms_norm(const float* x, const float* weight, void* out, int row
         }
     };
     bfloat ? run(static_cast<BFloat*>(out)) : run(static_cast<float*>(out));
+}
+
+// ---- What lies between the products. Each would take PyTorch several operators, whose overhead is most of their time
+
+// `x` is [tokens][heads][dim], and the tables are [tokens][dim]. The first half of `sin` is negated already.
+extern "C" void rope(void* x, void* cos, void* sin, void* out, int tokens, int heads, int dim, int bfloat, int threads) {
+    auto run = [&](auto zero) {
+        using T = decltype(zero);
+        int half = dim / 2;
+#pragma omp parallel for num_threads(threads) if (int64_t(tokens) * heads * dim >= MIN_SHARED)
+        for (int64_t row = 0; row < int64_t(tokens) * heads; row++) {
+            const T *from = (T*)x + row * dim, *c = (T*)cos + row / heads * dim, *s = (T*)sin + row / heads * dim;
+            T* __restrict to = (T*)out + row * dim;
+            for (int i = 0, j = half; i < half; i++, j++) {
+                float first = to_float(from[i]), second = to_float(from[j]);
+                store(to[i], first * to_float(c[i]) + second * to_float(s[i]));
+                store(to[j], second * to_float(c[j]) + first * to_float(s[j]));
+            }
+        }
+    };
+    bfloat ? run(BFloat{}) : run(float{});
+}
+
+// out = silu(gate) * up. `width` is a multiple of LANES.
+extern "C" void swiglu(void* gate, void* up, void* out, int tokens, int width, int bfloat, int threads) {
+    auto run = [&](auto zero) {
+        using T = decltype(zero);
+        int64_t count = int64_t(tokens) * width;
+#pragma omp parallel for num_threads(threads) if (count >= MIN_SHARED)
+        for (int64_t i = 0; i < count; i += LANES) {
+            Floats x = widened((T*)gate + i);
+            Floats result = x * sigmoid(x) * widened((T*)up + i);
+            for (int lane = 0; lane < LANES; lane++) store(((T*)out)[i + lane], result[lane]);
+        }
+    };
+    bfloat ? run(BFloat{}) : run(float{});
+}
+
+// From `k` and `v`, [tokens][kv_heads], to the cache, [slots][kv_heads][capacity]. Each entry has `bytes` bytes.
+extern "C" void write_cache(const char* k, const char* v, char* keys, char* values, const int64_t* slots,
+                            const int64_t* places, int tokens, int kv_heads, int capacity, int bytes, int) {
+    for (int64_t t = 0; t < tokens; t++)
+        for (int head = 0; head < kv_heads; head++) {
+            int64_t from = (t * kv_heads + head) * bytes;
+            int64_t to = ((slots[t] * kv_heads + head) * capacity + places[t]) * bytes;
+            std::memcpy(keys + to, k + from, bytes);
+            std::memcpy(values + to, v + from, bytes);
+        }
 }
 
 // ---- Attention of one token over a KV cache

@@ -108,6 +108,33 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tenso
     return out
 
 
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    call("rope", x, cos.contiguous(), sin.contiguous(), out, *x.shape, x.dtype == torch.bfloat16, source=SOURCE)
+    return out
+
+
+def gates(gate: Tensor, up: Tensor) -> bool:
+    """Whether `swiglu` takes these. For a long prompt PyTorch is as fast, and makes no copy of a slice."""
+    is_few_tokens = gate.ndim == 2 and len(gate) <= MAX_TOKENS
+    return is_few_tokens and gate.shape[1] % FEATURE_MULTIPLE == 0 and gate.dtype == up.dtype
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.contiguous()
+    out = torch.empty_like(gate)
+    call("swiglu", gate, up.contiguous(), out, *gate.shape, gate.dtype == torch.bfloat16, source=SOURCE)
+    return out
+
+
+def write_cache(keys: Tensor, values: Tensor, slots: Tensor, places: Tensor, k: Tensor, v: Tensor) -> None:
+    assert keys.is_contiguous() and values.is_contiguous() and slots.dtype == places.dtype == torch.int64
+    _, kv_heads, capacity, head_dim = keys.shape
+    tensors = (k.contiguous(), v.contiguous(), keys, values, slots.contiguous(), places.contiguous())
+    call("write_cache", *tensors, len(k), kv_heads, capacity, head_dim * k.element_size(), source=SOURCE)
+
+
 def decode_attention(q: Tensor, keys: Tensor, values: Tensor, rows: CachedRows, soft_cap: float | None) -> Tensor:
     assert keys.is_contiguous() and values.is_contiguous() and q.dtype == keys.dtype == values.dtype
     q = q.contiguous()
