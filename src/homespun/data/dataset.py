@@ -36,6 +36,7 @@ class DatasetOptions:
     stop_ids: Collection[int]  # the tokens that may end an answer
     prefix: int = 0  # under prefix-LM attention, how many tokens at the start of a row see each other
     image_grid: ImageGrid | None = None  # None for a model that reads only text
+    max_new_tokens: int = 0  # the room that a prompt must leave in `seq_len`
 
 
 class Span(NamedTuple):

@@ -13,6 +13,8 @@ from homespun.data.chat import is_chat_row, open_chats
 from homespun.data.columns import unknown_columns_advice
 from homespun.data.dataset import Dataset, DatasetOptions
 from homespun.data.formats import describe_formats
+from homespun.data.prompt_dataset import is_prompt_row, open_prompts
+from homespun.data.prompts import is_bare_prompt
 from homespun.data.readers.files import is_document
 from homespun.data.readers.rows import ReadOptions, Row, RowStats, read_rows
 from homespun.data.stored_rows import source_name
@@ -36,10 +38,19 @@ class DataKind:
 
 TEXT = DataKind(name="text", uses_chat_template=False, recognizes=is_text_row, open=open_text, description="plain text")
 CHAT = DataKind(name="chat", uses_chat_template=True, recognizes=is_chat_row, open=open_chats, description="chats")
+PROMPTS = DataKind(
+    name="prompts",
+    uses_chat_template=True,
+    recognizes=is_prompt_row,
+    open=open_prompts,
+    description="prompts without answers",
+    also_reads=("chat",),
+)
 
 # The first kind that recognizes a row takes it, so the more specific comes first: chat rows often have a `text` too.
 KINDS = [
     CHAT,
+    PROMPTS,
     TEXT,
 ]
 
@@ -63,6 +74,8 @@ def detect_kind(files: Sequence[Path], read_options: ReadOptions) -> DataKind:
             return kind
         problem = f"a row needs `text`, {describe_formats()}, and this one has {list(row.fields or ())!s:.120}"
         advice = unknown_columns_advice(row.fields or {}, read_options.columns)
+        if is_bare_prompt(row.fields or {}):
+            advice = f"Prompts without answers need a --reward or a --teacher. {advice}"
         row_stats.reject(row.path, row.line, problem, advice)
     raise InputError(f"There is nothing to train on in {source_name(files[0])}: {row_stats}. {advice}.")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from homespun.data.cells import Fields, first_filled
 from homespun.data.formats import (
+    ANSWER_KEYS,
     IMAGE_MARK,
     MESSAGES_KEYS,
     PROMPT_KEYS,
@@ -56,7 +57,11 @@ class PromptRow:
 
 def is_bare_prompt(fields: Fields) -> bool:
     """Whether a row has a prompt, and no column for an answer or a text."""
-    return find_format(fields) is None and "text" not in fields and bool(fields.keys() & PROMPT_KEYS)
+    return "text" not in fields and lacks_answer(fields)
+
+
+def lacks_answer(fields: Fields) -> bool:
+    return find_format(fields) is None and bool(fields.keys() & PROMPT_KEYS)
 
 
 def read_prompts(files: Sequence[Path], options: ReadOptions, row_stats: RowStats) -> Iterator[PromptRow]:
@@ -72,8 +77,14 @@ def read_prompts(files: Sequence[Path], options: ReadOptions, row_stats: RowStat
             row_stats.drop(row.path, row.line, str(error))
 
 
+def _is_other_data(answer: object) -> bool:
+    """A list of numbers or of accepted answers is no reply, but a reward function can make use of it."""
+    return isinstance(answer, list) and not all(isinstance(part, dict) for part in answer)
+
+
 def _prompt_row(row: Row, fields: Fields, number: int) -> PromptRow:
-    chat = read_chat(fields | {"completion": ""} if is_bare_prompt(fields) else fields)
+    has_no_reference = lacks_answer(fields) or any(_is_other_data(fields.get(key)) for key in ANSWER_KEYS)
+    chat = read_chat(fields | {"completion": ""} if has_no_reference else fields)
     messages = chat.messages
     answer_turns = [turn for turn, message in enumerate(messages) if turn > 0 and is_answer(message)]
     reference = None

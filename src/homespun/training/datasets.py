@@ -31,6 +31,7 @@ def open_data(spec: JobSpec, files: list[Path], tokenizer: Tokenizer) -> Dataset
         stop_ids={tokenizer.eos_id, *spec.learned_stop_ids},
         prefix=spec.model_spec.prefix,
         image_grid=spec.model_spec.config.image_grid,
+        max_new_tokens=spec.config.max_new_tokens or 0,
     )
     dataset = spec.data_kind.open(files, tokenizer, options)
     if spec.base or spec.parent:

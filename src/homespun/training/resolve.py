@@ -198,7 +198,8 @@ def _resolve_continued(
         values |= _absolute_data(data, val_data)
         if "columns" not in settings.given:
             values["columns"] = parent.columns_for(data)
-        found = data_kind or _data_kind(data, settings.replace(columns=values["columns"]), base)
+        reading = settings.replace(columns=values["columns"], objective=values["objective"])
+        found = data_kind or _data_kind(data, reading, base)
         choice = choose(settings, found, parent.config.objective)
         if not val_data and "val_data" not in settings.given:
             values["val_data"] = parent.val_data_for(values["data"], values["columns"], choice.data_kind)

@@ -36,6 +36,7 @@ class ReadOptions(NamedTuple):
     columns: dict[str, str]  # It maps Homespun's name for a column to the file's.
     max_rows: int | None = None
     parse_special_tokens: bool = False
+    bare_prompts: bool = False  # Whether a prompt is data without its answer, and not a sign of a misnamed column.
 
     @classmethod
     def of(cls, settings: Settings) -> "ReadOptions":
@@ -52,6 +53,7 @@ class ReadOptions(NamedTuple):
             columns=columns,
             max_rows=settings.max_rows,
             parse_special_tokens=settings.parse_special_tokens,
+            bare_prompts=bool(settings.reward or settings.teacher or settings.objective in ("grpo", "distill")),
         )
 
 
