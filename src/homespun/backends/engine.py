@@ -67,6 +67,10 @@ class Engine(Protocol):
     def weighs_in_pass(self) -> bool:
         """Whether `forward_backward` and its variants take a batch that has `weigh`, under the present `execution`."""
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether it computes only once the tokens that `Batch.shared` says are repeated. This asks for a fast path."""
+
     def load_tensors(self, tensors: Iterable[tuple[str, Array]]) -> None:
         """Take over these arrays. Optimizer state that is not loaded starts at zero.
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 
 # Each path's name, and what users are told that it is.
 FAST_PATHS = {
+    # Both back ends.
+    "shared_prefixes": "computing a prompt once for all its answers",
     # PyTorch on any device.
     "compile": "torch.compile",
     "fused_adamw": "PyTorch's fused AdamW",

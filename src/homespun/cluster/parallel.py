@@ -100,7 +100,8 @@ class SingleDevice:
 
     def micro_batches(self, examples: Sequence[Example], row_length: int) -> list[Batch]:
         engine = self.engine
-        return split_micro_batches(examples, engine.execution.micro_batch, row_length, engine.packs_sequences)
+        share = any(example.branch for example in examples) and engine.shares_prefixes
+        return split_micro_batches(examples, engine.execution.micro_batch, row_length, engine.packs_sequences, share)
 
     def count_routing(self, batch: Batch) -> Array:
         return self.engine.count_routing(batch)

@@ -5,12 +5,14 @@ from functools import cache, partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import to_device
 from homespun.backends.torch.block_attention import BlockSparseAttention
 from homespun.backends.torch.layers import Attention, Mixing
+from homespun.backends.torch.shared_prefixes import SharedPrefixes, mix
 from homespun.data.batching import Batch
 from homespun.model.architecture import ModelConfig
 from homespun.model.block_mask import make_block_mask
@@ -18,13 +20,19 @@ from homespun.model.layers import AttentionConfig
 from homespun.model.masks import AttentionPattern
 
 
-def batch_mixings(config: ModelConfig, batch: Batch, execution: ExecutionConfig, device: torch.device) -> list[Mixing]:
+def batch_mixings(
+    config: ModelConfig,
+    batch: Batch,
+    execution: ExecutionConfig,
+    device: torch.device,
+    shared: SharedPrefixes | None = None,
+) -> list[Mixing]:
     """One for each layer, on the path that the plan chose. Layers with the same description share their attention."""
     attentions: dict[AttentionConfig | None, Attention] = {}
     if execution.attention == "blockwise":
         for description, pattern in distinct_patterns(config).items():
             mask = make_block_mask(pattern, description.heads, execution.attention_block, batch)
-            attentions[description] = BlockSparseAttention(mask, device)
+            attentions[description] = partial(_on_whole_sequences, BlockSparseAttention(mask, device), shared)
     elif _needs_pattern(config):
         raise ValueError("The fused kernels cannot compute a pattern or a soft cap. It needs attention='blockwise'.")
     else:
@@ -33,9 +41,19 @@ def batch_mixings(config: ModelConfig, batch: Batch, execution: ExecutionConfig,
             cu_seqlens = to_device(np.cumsum((0, *batch.lengths), dtype=np.int32), device)
         for description in distinct_patterns(config):
             attentions[description] = partial(
-                kernels.attention, lengths=batch.lengths, window=description.window, cu_seqlens=cu_seqlens
+                kernels.attention,
+                lengths=batch.lengths,
+                window=description.window,
+                cu_seqlens=cu_seqlens,
+                shared=shared,
             )
-    return [Mixing(batch.lengths, attentions.get(layer.attention)) for layer in config.layers]
+    return [Mixing(batch.lengths, attentions.get(layer.attention), shared=shared) for layer in config.layers]
+
+
+def _on_whole_sequences(
+    attention: Attention, shared: SharedPrefixes | None, *qkv: Tensor, table: Tensor | None = None
+) -> Tensor:
+    return mix(shared, attention, qkv, weights=[table])
 
 
 def _needs_pattern(config: ModelConfig) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from homespun.backends.engine import ExecutionConfig
+from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.torch import experts, kernels
 from homespun.backends.torch.arrays import to_device
 from homespun.backends.torch.attention import batch_mixings
@@ -26,8 +27,9 @@ from homespun.backends.torch.model import LayerCallback, ModelOutput
 from homespun.backends.torch.offload.streamed_head import streamed_logits
 from homespun.backends.torch.offload.weight_stream import WeightStream
 from homespun.backends.torch.rotary import Rope, Rotation
+from homespun.backends.torch.shared_prefixes import SharedPrefixes
 from homespun.backends.torch.weights import Weights
-from homespun.data.batching import Batch, ImageRef
+from homespun.data.batching import Batch, DistinctTokens, ImageRef
 from homespun.model.layers import AttentionConfig
 from homespun.model.rope import rope_positions
 from homespun.model.spec import EMBEDDING, PER_LAYER_TABLE, ModelSpec, by_module
@@ -107,12 +109,15 @@ class Decoder:
     ) -> Started:
         """It is training if gradients are enabled. Checkpointing begins at the first layer that is trained."""
         training = torch.is_grad_enabled()
+        distinct = self._distinct_tokens(batch)
+        computed = distinct.indices if distinct else slice(None)
+        shared = SharedPrefixes(distinct, batch.shared, self.device) if distinct else None
         if training and batch.router_grads is not None:
-            counted = to_device(batch.balanced_tokens(), self.device)
+            counted = self._balanced_tokens(batch)
             grads = to_device(batch.router_grads, self.device)
             on_routing = partial(experts.add_probability_grads, counted=counted, grads=grads)
         images = self.images(batch, execution)
-        token_ids = images.token_ids if images else to_device(batch.inputs, self.device)
+        token_ids = images.token_ids if images else to_device(batch.inputs[computed], self.device)
         embedded = self.embed(token_ids, images)
         table_rows = self.per_layer_rows(token_ids)
         tower_learns = training and images is not None and self.model_spec.tower_learns
@@ -122,15 +127,18 @@ class Decoder:
 
         first_trained = self.model_spec.first_trained
         sequence_lengths = np.repeat(batch.unpadded_lengths, batch.lengths)
+        lora = lora_inputs(self.model_spec.lora, self.device, training_batch=batch if training else None)
+        if shared and lora.token_noise is not None:
+            lora = lora._replace(token_noise=lora.token_noise[shared.indices])
         decoder_pass = DecoderPass(
             self.config,
             self.dtype,
             tokens=len(embedded),
             own_inputs=self.own_inputs(embedded, table_rows, execution.mlp_tile),
-            rotations=self.rotations(rope_positions(self.config, batch), sequence_lengths),
-            mixings=batch_mixings(self.config, batch, execution, self.device),
-            lora=lora_inputs(self.model_spec.lora, self.device, training_batch=batch if training else None),
-            wanted=positions,
+            rotations=self.rotations(rope_positions(self.config, batch)[computed], sequence_lengths[computed]),
+            mixings=batch_mixings(self.config, batch, execution, self.device, shared),
+            lora=lora,
+            wanted=shared.inverse[positions] if shared else positions,
             images=images,
             compile=training and execution.compile,  # scoring is too small a share of a run to repay compiling
             checkpointed=range(first_trained, first_trained + execution.recompute) if training else range(0),
@@ -153,7 +161,7 @@ class Decoder:
 
     def count_routing(self, batch: Batch, execution: ExecutionConfig) -> Tensor:
         """As in the Engine protocol."""
-        counted = to_device(batch.balanced_tokens(), self.device)
+        counted = self._balanced_tokens(batch)
         totals: list[Tensor] = []
 
         def count(routing: experts.Routing) -> None:
@@ -233,6 +241,15 @@ class Decoder:
         else:
             logits = self._resident_logits(hidden)
         return soft_cap_(logits.float(), self.config.logit_soft_cap)
+
+    def _distinct_tokens(self, batch: Batch) -> DistinctTokens | None:
+        return batch.distinct_tokens() if batch.shared and can_share_prefixes(self.config) else None
+
+    def _balanced_tokens(self, batch: Batch) -> Tensor:
+        """How many times the load-balancing loss counts each token that is computed."""
+        distinct = self._distinct_tokens(batch)
+        counted = batch.balanced_tokens()
+        return to_device(distinct.total(counted) if distinct else counted, self.device)
 
     def _resident_logits(self, hidden: Tensor) -> Tensor:
         module = self.modules[self.model_spec.head]

@@ -20,8 +20,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from homespun.backends import fast_paths
 from homespun.backends.batch_generation import BatchGeneration
 from homespun.backends.engine import ExecutionConfig, Generation, frozen_dtype
+from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import from_numpy, to_device, to_numpy
 from homespun.backends.torch.compiling import can_compile
@@ -111,6 +113,11 @@ class TorchEngine:
     @property
     def weighs_in_pass(self) -> bool:
         return True
+
+    @property
+    def shares_prefixes(self) -> bool:
+        is_possible = self.packs_sequences and can_share_prefixes(self.model_spec.config)
+        return is_possible and fast_paths.enabled("shared_prefixes")
 
     def forward_backward(self, batch: Batch, scale: float) -> None:
         self._forward_backward(batch, scale, on_layer_done=None)

@@ -45,15 +45,15 @@ def route(router_input: Tensor, layer: Mapping[str, Module], config: ExpertsConf
 
 
 def routing_totals(routing: Routing, counted: Tensor) -> Tensor:
-    """One layer's term of `Engine.count_routing`. `counted` is (tokens,) booleans."""
+    """One layer's term of `Engine.count_routing`. `counted` is (tokens,): how many times each token counts."""
     chosen = torch.zeros_like(routing.probabilities).scatter_(1, routing.experts, 1)
-    return torch.where(counted[routing.tokens, None], torch.stack([chosen, routing.probabilities]), 0).sum(1)
+    return (counted[routing.tokens, None] * torch.stack([chosen, routing.probabilities])).sum(1)
 
 
 def add_probability_grads(routing: Routing, counted: Tensor, grads: Tensor) -> None:
-    """Have the backward pass add `grads` (experts,) to the gradient of each counted token's probabilities."""
-    is_counted = counted[routing.tokens, None]
-    routing.probabilities.register_hook(lambda grad: grad + is_counted * grads)
+    """Have the backward pass add `grads` (experts,) to the gradient of a token's probabilities, each time it counts."""
+    times = counted[routing.tokens, None]
+    routing.probabilities.register_hook(lambda grad: grad + times * grads)
 
 
 def mixture(

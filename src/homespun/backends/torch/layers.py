@@ -17,6 +17,7 @@ from homespun.backends.torch import experts, kernels, recurrent
 from homespun.backends.torch.compiling import compiled, mark_length_dynamic
 from homespun.backends.torch.linear import LoraInputs, Module, can_join, joined_linear, linear, linears
 from homespun.backends.torch.rotary import Rotation, rotate
+from homespun.backends.torch.shared_prefixes import SharedPrefixes
 from homespun.backends.torch.tiles import by_tiles
 from homespun.model.layers import GatedDeltaConfig, LayerConfig, ShortConvConfig
 
@@ -50,6 +51,7 @@ class Mixing(NamedTuple):
     # In generation, `KVCache.extend` or `RecurrentState.advance` for this forward pass.
     extend_cache: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     advance: recurrent.Advance | None = None
+    shared: SharedPrefixes | None = None  # for a recurrent mixer. `attention` has them already
 
 
 def block(
@@ -244,11 +246,12 @@ def _attend(*qkv: Tensor, layer: Layer, attention: Attention | None) -> Tensor:
 
 def _recur(normed: Tensor, layer: Layer, inputs: LayerInputs, mixing: Mixing, compile: bool) -> Tensor:
     mixer = inputs.config.mixer
+    sequences = mixing.lengths, mixing.shared, mixing.advance
     if isinstance(mixer, GatedDeltaConfig):
         eps = inputs.config.norm_eps
-        return recurrent.gated_delta(normed, layer, mixer, eps, inputs.lora, mixing.lengths, mixing.advance, compile)
+        return recurrent.gated_delta(normed, layer, mixer, eps, inputs.lora, *sequences, compile)
     assert isinstance(mixer, ShortConvConfig)
-    return recurrent.short_conv(normed, layer, mixer, inputs.lora, mixing.lengths, mixing.advance, compile)
+    return recurrent.short_conv(normed, layer, mixer, inputs.lora, *sequences, compile)
 
 
 def _add_mixer(x: Tensor, mixed: Tensor, gate: Tensor | None, layer: Layer, inputs: LayerInputs) -> Tensor:

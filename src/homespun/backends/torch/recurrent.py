@@ -17,6 +17,7 @@ from homespun.backends.torch.kernels.causal_conv import causal_conv, positions_w
 from homespun.backends.torch.kernels.plain_delta import DeltaInputs
 from homespun.backends.torch.kv_cache import Recurrence
 from homespun.backends.torch.linear import LoraInputs, Module, linear, linears
+from homespun.backends.torch.shared_prefixes import SharedPrefixes, mix
 from homespun.model.layers import GatedDeltaConfig, ShortConvConfig
 
 DELTA_INPUTS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
@@ -31,6 +32,7 @@ def gated_delta(
     norm_eps: float,
     lora: LoraInputs,
     lengths: tuple[int, ...],
+    shared: SharedPrefixes | None,
     advance: Advance | None,
     compile: bool,
 ) -> Tensor:
@@ -45,19 +47,22 @@ def gated_delta(
         conv_weight=layer["delta_conv"]["weight"].squeeze(1),
         norm_weight=layer["delta_norm"]["weight"],
     )
+    by_token = (inputs.qkv, inputs.gate, inputs.log_decay, inputs.beta)
+    weights = (inputs.conv_weight, inputs.norm_weight)
     if advance:
 
         def run(
             rule: Callable[..., Sequence[Tensor]], by_token: Sequence[Tensor], state: Sequence[Tensor]
         ) -> Sequence[Tensor]:
-            return rule(
-                DeltaInputs._make([*by_token, inputs.conv_weight, inputs.norm_weight]), config, norm_eps, *state
-            )
+            return rule(DeltaInputs(*by_token, *weights), config, norm_eps, *state)
 
-        by_token = (inputs.qkv, inputs.gate, inputs.log_decay, inputs.beta)
         mixed = advance(by_token, partial(run, plain_delta.extend), partial(run, plain_delta.step))
     else:
-        mixed = kernels.gated_delta(inputs, config, norm_eps, lengths, compile)
+
+        def packed(*tensors: Tensor) -> Tensor:
+            return kernels.gated_delta(DeltaInputs(*tensors), config, norm_eps, lengths, compile)
+
+        mixed = mix(shared, packed, by_token, weights)
     return linear(mixed, layer["delta_out_proj"], lora)
 
 
@@ -67,6 +72,7 @@ def short_conv(
     config: ShortConvConfig,
     lora: LoraInputs,
     lengths: tuple[int, ...],
+    shared: SharedPrefixes | None,
     advance: Advance | None,
     compile: bool,
 ) -> Tensor:
@@ -86,7 +92,7 @@ def short_conv(
         mixed = advance([projected], scan, step)
     else:
         packed = partial(_packed_gated_conv, positions=positions_within(lengths, x.device), compile=compile)
-        [mixed] = checkpoint_if_trained(packed, projected, weight, bias)
+        mixed = mix(shared, lambda *tensors: checkpoint_if_trained(packed, *tensors)[0], [projected], [weight, bias])
     return linear(mixed, layer["conv_out_proj"], lora)
 
 

@@ -15,6 +15,7 @@ On the meta device the choices are those of an NVIDIA GPU, so that its work can 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from homespun.backends.torch.compiling import compiled, mark_length_dynamic
 from homespun.backends.torch.kernels import cpu, cpu_decode, cpu_delta, fla_delta, gpu, onednn, plain, plain_delta, sdpa
 from homespun.backends.torch.kernels.cpu import library
 from homespun.backends.torch.kernels.triton_launch import has_triton
+from homespun.backends.torch.shared_prefixes import SharedPrefixes, mix
 from homespun.model.layers import Activation, GatedDeltaConfig
 
 # Elements in the temporary of `add_product`. A GPU needs larger pieces to stay busy. Both are tuned.
@@ -48,15 +50,22 @@ def uses_triton(path: str, x: Tensor) -> bool:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], window: int | None, cu_seqlens: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: tuple[int, ...],
+    window: int | None,
+    cu_seqlens: Tensor | None = None,
+    shared: SharedPrefixes | None = None,
 ) -> Tensor:
     """Causal attention within each of the sequences that lie end to end, on (tokens, heads, head_dim).
 
-    On CUDA, `cu_seqlens` holds the start of each sequence and the end of the last.
+    On CUDA, `cu_seqlens` holds the start of each sequence and the end of the last. With `shared`, the tensors have only
+    the distinct tokens of those sequences.
     """
     if has_cpu_kernels(q.device, q.dtype):
-        return cpu.Attention.apply(q, k, v, lengths, window)
-    return sdpa.packed_attention(q, k, v, lengths, window, cu_seqlens)
+        return cpu.Attention.apply(q, k, v, lengths, window, shared)
+    return mix(shared, partial(sdpa.packed_attention, lengths=lengths, window=window, cu_seqlens=cu_seqlens), (q, k, v))
 
 
 def cached_attention(
@@ -340,7 +349,7 @@ def linear_soft_cross_entropy(
     """`linear_cross_entropy` where the targets, their scales and their losses are (positions, k)."""
     logits = matmul(hidden, head.T)
     target_logits = plain.soft_cap_(logits.gather(1, targets).float(), soft_cap)
-    first_losses, grad_logits = cross_entropy(logits, targets[:, 0], compile, soft_cap)
+    first_losses, grad_logits = cross_entropy(logits, targets[:, 0].contiguous(), compile, soft_cap)
     losses = first_losses + (target_logits[:, :1] - target_logits)
 
     # The gradient is the probabilities times the sum of the scales, less each target's own scale. Those differences

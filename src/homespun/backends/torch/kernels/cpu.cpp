@@ -34,6 +34,9 @@ struct Problem {
     void *q, *k, *v, *out, *grad_out, *grad_q, *grad_k, *grad_v;  // (tokens, heads, dim); k and v have kv_heads
     float* log_sums;                                              // (heads, tokens), in base 2
     const int32_t* starts;                                        // of each sequence, then the end of the last
+    // Both are null unless prefixes are shared. All tensors but grad_k and grad_v then have only the distinct tokens.
+    const int32_t* skip;  // for each sequence, how many of its first queries another one computes
+    const int64_t* rows;  // for each token, its row in those tensors
     int32_t sequences, heads, kv_heads, dim, window, bfloat, threads;
 };
 
@@ -41,7 +44,7 @@ struct Problem {
 template <typename T>
 struct Head {
     const Problem& p;
-    int start, length, head, kv_head;
+    int start, length, first_query, head, kv_head;
     int dim;  // p.dim, padded with zeros
     float scale;
     Buffer keys, values;   // [length][dim]
@@ -52,6 +55,7 @@ struct Head {
         : p(p),
           start(p.starts[sequence]),
           length(p.starts[sequence + 1] - start),
+          first_query(p.skip ? p.skip[sequence] : 0),
           head(head),
           kv_head(head / (p.heads / p.kv_heads)),
           dim(round_up(p.dim, std::max(LANES, 8))),
@@ -69,10 +73,14 @@ struct Head {
         }
     }
 
-    T* row(void* tensor, int t) { return static_cast<T*>(tensor) + (int64_t(start + t) * p.heads + head) * p.dim; }
+    int64_t row_index(int t) { return p.rows ? p.rows[start + t] : start + t; }
 
-    T* kv_row(void* tensor, int t) {
-        return static_cast<T*>(tensor) + (int64_t(start + t) * p.kv_heads + kv_head) * p.dim;
+    T* row(void* tensor, int t) { return static_cast<T*>(tensor) + (row_index(t) * p.heads + head) * p.dim; }
+
+    T* kv_row(void* tensor, int t) { return static_cast<T*>(tensor) + (row_index(t) * p.kv_heads + kv_head) * p.dim; }
+
+    T* kv_grad_row(void* tensor, int t) {
+        return static_cast<T*>(tensor) + (int64_t(start + t) * p.heads + head) * p.dim;
     }
 
     float& log_sum(int t) { return p.log_sums[int64_t(head) * p.starts[p.sequences] + start + t]; }
@@ -110,7 +118,7 @@ struct Head {
 
     void forward() {
         Buffer out(dim * QUERIES);
-        for (int first = 0; first < length; first += QUERIES) {
+        for (int first = first_query; first < length; first += QUERIES) {
             float maxima[QUERIES], sums[QUERIES] = {};
             std::fill_n(maxima, QUERIES, MASKED / 2);  // far above MASKED, so that a masked score weighs 0
             std::fill(out.begin(), out.end(), 0.f);
@@ -132,7 +140,7 @@ struct Head {
         Buffer queries(QUERIES * dim), grad_rows(QUERIES * dim);          // [QUERIES][dim]
         Buffer grad_columns(dim * QUERIES), grad_queries(dim * QUERIES);  // [dim][QUERIES]
         alignas(64) float grad_scores[KEYS * QUERIES];
-        for (int first = 0; first < length; first += QUERIES) {
+        for (int first = first_query; first < length; first += QUERIES) {
             int rows = std::min(QUERIES, length - first);
             gather(queries.data(), dim, 1, p.q, first, scale);
             gather(grad_rows.data(), dim, 1, p.grad_out, first, 1);
@@ -167,8 +175,8 @@ struct Head {
             }
         }
         for (int t = 0; t < length; t++) {
-            T* k = row(p.grad_k, t);
-            T* v = row(p.grad_v, t);
+            T* k = kv_grad_row(p.grad_k, t);
+            T* v = kv_grad_row(p.grad_v, t);
             for (int d = 0; d < p.dim; d++) {
                 store(k[d], grad_keys[t * dim + d]);
                 store(v[d], grad_values[t * dim + d]);

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from homespun.backends.torch.shared_prefixes import SharedPrefixes
 from homespun.hardware.devices import processor
 from homespun.storage.cache import cached
 from homespun.units import round_up
@@ -121,27 +122,37 @@ def _geglu(gate: Tensor, up: Tensor, grad: Tensor | None, out: Tensor, grad_gate
 
 
 class Attention(torch.autograd.Function):
-    """Causal attention within each sequence, on (tokens, heads, head_dim)."""
+    """Causal attention within each sequence, on (tokens, heads, head_dim). It reads shared prefixes where they lie."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], window: int | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: tuple[int, ...],
+        window: int | None,
+        shared: SharedPrefixes | None = None,
+    ) -> Tensor:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out = torch.empty_like(q)
-        log_sums = torch.empty(q.shape[1], len(q))
+        log_sums = torch.empty(q.shape[1], sum(lengths))
         ctx.starts = torch.from_numpy(np.cumsum((0, *lengths), dtype=np.int32))
         ctx.window = window or NO_WINDOW
-        problem = _attention_problem(q, k, v, out, log_sums, ctx.starts, ctx.window)
+        ctx.shared = shared
+        problem = _attention_problem(q, k, v, out, log_sums, ctx.starts, ctx.window, shared)
         library().attention(ctypes.byref(problem))
         ctx.save_for_backward(q, k, v, out, log_sums)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
         q, k, v, out, log_sums = ctx.saved_tensors
         grad = grad.contiguous()
-        # The kernel writes a key's gradient once for each query head, so that no two threads share a sum.
-        grad_q, grad_k, grad_v = (torch.empty_like(q) for _ in range(3))
-        problem = _attention_problem(q, k, v, out, log_sums, ctx.starts, ctx.window)
+        grad_q = torch.empty_like(q)
+        # The kernel writes a key's gradient once for each query head and sequence, so that no two threads share a sum.
+        grad_k, grad_v = (q.new_empty(log_sums.shape[1], *q.shape[1:]) for _ in range(2))
+        problem = _attention_problem(q, k, v, out, log_sums, ctx.starts, ctx.window, ctx.shared)
         problem.grad_out = grad.data_ptr()
         problem.grad_q = grad_q.data_ptr()
         problem.grad_k = grad_k.data_ptr()
@@ -151,11 +162,14 @@ class Attention(torch.autograd.Function):
         if kv_heads < q.shape[1]:
             grad_k = grad_k.unflatten(1, (kv_heads, -1)).sum(2)
             grad_v = grad_v.unflatten(1, (kv_heads, -1)).sum(2)
-        return grad_q, grad_k, grad_v, None, None
+        if ctx.shared:
+            grad_k = ctx.shared.sum_repeats(grad_k)
+            grad_v = ctx.shared.sum_repeats(grad_v)
+        return grad_q, grad_k, grad_v, None, None, None
 
 
 # The fields of `struct Problem` in cpu.cpp, in its order.
-_POINTERS = ("q", "k", "v", "out", "grad_out", "grad_q", "grad_k", "grad_v", "log_sums", "starts")
+_POINTERS = ("q", "k", "v", "out", "grad_out", "grad_q", "grad_k", "grad_v", "log_sums", "starts", "skip", "rows")
 _INTEGERS = ("sequences", "heads", "kv_heads", "dim", "window", "bfloat", "threads")
 
 
@@ -164,7 +178,14 @@ class _Problem(ctypes.Structure):
 
 
 def _attention_problem(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, starts: Tensor, window: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    starts: Tensor,
+    window: int,
+    shared: SharedPrefixes | None,
 ) -> _Problem:
     return _Problem(
         q=q.data_ptr(),
@@ -173,6 +194,8 @@ def _attention_problem(
         out=out.data_ptr(),
         log_sums=log_sums.data_ptr(),
         starts=starts.data_ptr(),
+        skip=shared.lengths.ctypes.data if shared else None,
+        rows=shared.inverse.data_ptr() if shared else None,
         sequences=len(starts) - 1,
         heads=q.shape[1],
         kv_heads=k.shape[1],

@@ -1,0 +1,186 @@
+"""What the objectives ask of the PyTorch engine, against plain autograd on transformers' models."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from family_support import MODELS, SIZES, our_name, randomize, tensors_of, tiny_model
+from test_torch_families import SEQ_LEN, adapted, assert_close, spec_of
+from test_torch_offload import cases, engine_for, everything, small_pieces, step  # noqa: F401
+
+from homespun.backends.torch import kernels
+from homespun.data.batching import IGNORE_INDEX, MAX_SHARING, Batch, Example, SoftTargets, split_micro_batches
+from homespun.model.config import read_model_config
+from homespun.model.spec import ModelSpec
+
+K = 5
+
+
+def answers(row, prompt_length, lengths, soft=False):
+    """A row's examples, whose answers have their first token in common too."""
+    rng = np.random.default_rng(row)
+    start = rng.integers(0, 297, prompt_length + 1)
+    examples = []
+    for branch, length in enumerate(lengths):
+        tokens = np.concatenate([start, [branch], rng.integers(0, 297, length - 2)]).astype(np.int32)
+        targets = np.where(np.arange(1, len(tokens)) < prompt_length, IGNORE_INDEX, tokens[1:]).astype(np.int32)
+        weights = rng.normal(size=len(targets)).astype(np.float32)
+        ids = np.stack([rng.permutation(297)[:K] for _ in range(length)])
+        soft_targets = SoftTargets(ids, rng.normal(size=ids.shape).astype(np.float32)) if soft else None
+        examples.append(Example(tokens[:-1], targets, weights, row, row, branch=branch, soft_targets=soft_targets))
+    return examples
+
+
+def rows(soft=False):
+    return [*answers(0, 37, (9, 30, 4), soft), *answers(1, 5, (20, 3), soft), *answers(2, 11, (6,), soft)]
+
+
+def one_batch(engine, examples):
+    [batch] = split_micro_batches(examples, 2, SEQ_LEN, pack=True, share=engine.shares_prefixes)
+    return batch
+
+
+def their_logprobs(model, batch):
+    """(trained positions, vocabulary), each sequence computed by itself."""
+    sequences = np.split(batch.inputs, np.cumsum(batch.lengths)[:-1])
+    logits = [
+        torch.nn.functional.pad(
+            model(torch.tensor(tokens[None, :real]).long(), use_cache=False).logits[0], (0, 0, 0, len(tokens) - real)
+        )
+        for tokens, real in zip(sequences, batch.unpadded_lengths, strict=True)
+    ]
+    return torch.cat(logits)[batch.targets != IGNORE_INDEX].log_softmax(-1)
+
+
+def their_losses(logprobs, batch):
+    if batch.soft_targets:
+        return -logprobs.gather(1, torch.tensor(batch.soft_targets.ids))
+    return -logprobs.gather(1, torch.tensor(batch.targets[batch.targets != IGNORE_INDEX, None]).long())[:, 0]
+
+
+def own_weights(batch):
+    return batch.soft_targets.weights if batch.soft_targets else batch.weights[batch.targets != IGNORE_INDEX]
+
+
+def weighing(batch):
+    """For the loss `sum(weights * sin(cross entropies))`."""
+    return replace(batch, weigh=lambda losses: own_weights(batch) * np.cos(losses))
+
+
+def assert_matches_transformers(engine, model, batch, in_pass):
+    model.zero_grad()
+    logprobs = their_logprobs(model, batch)
+    losses = their_losses(logprobs, batch)
+    (0.5 * torch.tensor(own_weights(batch)) * (losses.sin() if in_pass else losses)).sum().backward()
+    expected = {our_name(name): parameter.grad.numpy() for name, parameter in model.named_parameters()}
+    losses = losses.detach().numpy()
+    expected["loss"] = (own_weights(batch) * (np.cos(losses) if in_pass else 1) * losses).sum()
+
+    assert_close(step(engine, [weighing(batch) if in_pass else batch]), expected, 2e-4)
+    np.testing.assert_allclose(engine.score(batch)[0], losses, atol=1e-4)
+    ids, top = engine.top_logprobs(batch, K)
+    np.testing.assert_allclose(top, logprobs.topk(K).values.detach(), atol=1e-4)
+    np.testing.assert_allclose(top, np.take_along_axis(logprobs.detach().numpy(), ids, 1), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", cases(MODELS, ["gemma4-small", "qwen3.5-moe", "lfm3", "gemma2", "phi4-longrope"]))
+def test_every_family_weighs_soft_targets_after_a_shared_prompt_as_transformers_would(name):
+    engine = engine_for(spec_of(name), tensors_of(tiny_model(name)), recompute=1)
+    examples = rows(soft=True)
+    assert engine.shares_prefixes == (name != "phi4-longrope")
+    batch = Batch.of(examples, share=True)
+    assert batch.shared == (0, 38, 38, 0, 6, 0)
+    assert_matches_transformers(engine, tiny_model(name), batch, in_pass=True)
+
+
+@pytest.mark.parametrize(("soft", "in_pass"), [(False, False), (False, True), (True, False)])
+def test_pytorchs_own_operators_do_the_same(soft, in_pass, monkeypatch):
+    monkeypatch.setattr(kernels, "has_cpu_kernels", lambda *_: False)
+    engine = engine_for(spec_of("gemma3"), tensors_of(tiny_model("gemma3")), mlp_tile=32)
+    batch = one_batch(engine, rows(soft))
+    assert batch.computed_tokens % 32 == 0 < len(batch.inputs) - batch.computed_tokens
+    assert_matches_transformers(engine, tiny_model("gemma3"), batch, in_pass)
+
+
+@pytest.mark.parametrize("model_type", ["phi", pytest.param("cohere", marks=pytest.mark.slow)])
+def test_a_librarys_head_may_have_a_bias_or_a_scale(model_type):
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SIZES))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    randomize(model)
+    engine = engine_for(ModelSpec(read_model_config(config.to_dict())), tensors_of(model))
+    assert not engine.shares_prefixes
+    [batch] = split_micro_batches(answers(0, 20, (9, 30), soft=True), 2, SEQ_LEN, pack=False)
+    assert_matches_transformers(engine, model, batch, in_pass=True)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_adapters_get_the_same_gradient_in_one_pass_as_from_whole_sequences_that_were_scored_first(soft, offloaded):
+    """With dropout, a frozen and quantized head, and the balancing of experts."""
+    spec, tensors, _ = adapted("gemma4-moe", quantized=True, dropout=0.2)
+    router_grads = np.linspace(0, 1, 6, dtype=np.float32)
+    examples = rows(soft)
+    halves = [examples[:3], examples[3:]]
+    whole = [replace(Batch.of(half), router_grads=router_grads) for half in halves]
+    shared = [replace(Batch.of(half, share=True), router_grads=router_grads) for half in halves]
+    plain = engine_for(spec, tensors)
+    engine = engine_for(spec, tensors, everything(spec)) if offloaded else plain
+
+    weights = []
+
+    def recorded(batch):
+        def weigh(losses):
+            weights.append(own_weights(batch) * np.cos(losses))
+            return weights[-1]
+
+        return replace(batch, weigh=weigh)
+
+    in_one_pass = step(engine, [recorded(batch) for batch in shared])
+    weighed = [batch.with_weights(each) for batch, each in zip(whole, weights, strict=True)]
+    assert_close(in_one_pass, step(plain, weighed))
+
+    for ours, expected in zip(engine.score(shared[0]), plain.score(whole[0]), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-4)
+    for ours, expected in zip(engine.top_logprobs(shared[0], K), plain.top_logprobs(whole[0], K), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-4)
+    np.testing.assert_allclose(engine.count_routing(shared[0]), plain.count_routing(whole[0]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_a_frozen_head_hands_over_the_losses_that_scoring_gives(soft, offloaded):
+    spec, tensors, _ = adapted("gemma3")
+    engine = engine_for(spec, tensors, everything(spec)) if offloaded else engine_for(spec, tensors)
+    batch = one_batch(engine, rows(soft))
+    weights = own_weights(batch) * np.cos(engine.score(batch)[0])
+    assert_close(step(engine, [weighing(batch)]), step(engine, [batch.with_weights(weights)]))
+
+
+@pytest.mark.parametrize(("pack", "share"), [(True, True), (True, False), (False, False)])
+def test_a_pair_stays_in_one_micro_batch(pack, share):
+    lengths = np.random.default_rng(0).integers(2, 60, (20, 3))
+    examples = [example for row, (prompt, *pair) in enumerate(lengths) for example in answers(row, prompt, pair)]
+    batches = split_micro_batches(examples, 2, SEQ_LEN, pack, share)
+    assert sorted(key for batch in batches for key in batch.keys) == [example.key for example in examples]
+    for batch in batches:
+        assert batch.branches == (0, 1) * (len(batch.branches) // 2)
+        assert batch.rows[::2] == batch.rows[1::2]
+        assert batch.computed_tokens <= 2 * SEQ_LEN
+        assert bool(batch.shared) == share
+
+
+def test_a_large_group_is_split_where_its_whole_sequences_would_be_too_many():
+    batches = split_micro_batches(answers(0, 100, [2] * 12), 1, SEQ_LEN, pack=True, share=True)
+    assert [len(batch.lengths) for batch in batches] == [5, 5, 2]
+    assert all(sum(batch.unpadded_lengths) <= MAX_SHARING * SEQ_LEN for batch in batches)
+
+
+def test_nothing_is_shared_between_rows_or_between_different_dropout_masks():
+    first, second = answers(0, 20, (5, 5))
+    assert Batch.of([first, second], share=True).shared == (0, 21)
+    assert Batch.of([first, first._replace(branch=1)], share=True).shared == (0, len(first.inputs) - 1)
+    assert not Batch.of([first, second._replace(row=1)], share=True).shared
+    assert not Batch.of([first, second._replace(dropout_seed=1)], share=True).shared
