@@ -80,6 +80,7 @@ ELSEWHERE = {
     "lora_rank lora_alpha lora_dropout lora_targets lora_layers": "each_adapter_setting_has_an_effect",
     "quant_bits train_on chat_template": "each_adapter_setting_has_an_effect",
     "objective beta reward group_size max_new_tokens temperature teacher": "an_objective_refuses_the_others_settings",
+    "nll_weight simpo_gamma desirable_weight undesirable_weight": "loss_and_gradient_are_trls",
     "method": "a_taught_fact_survives_every_export",
     "adapter": "starts_from_an_adapter_of_peft_or_mlx_lm",
     "image_max_pixels": "larger_images_cost_more_and_a_7b_model_fits_24_gb",

@@ -14,6 +14,7 @@ from homespun.runs.folder import RUNS, RunFolder
 from homespun.runs.format import NewerFormat
 from homespun.runs.own_files import first_foreign_file
 from homespun.runs.status import UNREADABLE, folders_in, original_name, state_of
+from homespun.settings.run_config import RunConfig
 from homespun.storage.disk_usage import is_link, walk
 from homespun.storage.files import is_being_removed, partial_target
 
@@ -136,7 +137,11 @@ def _plan_checkpoints(plan: CleaningPlan, folder: RunFolder, dependents: list[De
         return
 
     reasons = dict.fromkeys(damaged, "a damaged checkpoint")
-    reasons |= dict.fromkeys(inherited, "the checkpoint that it continued from")
+    for path in inherited:
+        if _needs_first_weights(folder):
+            plan.keep(path, "it is the reference of a run that has not finished")
+        else:
+            reasons[path] = "the checkpoint that it continued from"
     for step, path in paths.items():
         if path in needed:
             continue
@@ -155,6 +160,15 @@ def _plan_checkpoints(plan: CleaningPlan, folder: RunFolder, dependents: list[De
             plan.keep(path, f"Homespun did not make {foreign}")
         else:
             plan.remove(Spare(path, reason, (checkpoints.folder, path), folder.lock))
+
+
+def _needs_first_weights(folder: RunFolder) -> bool:
+    if state_of(folder) == "finished":
+        return False
+    try:
+        return RunConfig.model_validate(folder.manifest().settings).uses_reference
+    except ValueError:  # with settings that this release cannot read, it may
+        return True
 
 
 def _needed_checkpoints(folder: RunFolder) -> tuple[set[Path], int]:

@@ -82,11 +82,25 @@ class Policy(Protocol):
     folder: Path | None  # the run's, if this process writes to it
     check_in: Callable[[], None]  # shows a supervisor that work goes on, and raises Stopped if it may stop at once
 
+    @property
+    def first_step(self) -> int:
+        """Of the whole run, and not of this start."""
+
+    @property
+    def last_step(self) -> int | None:
+        """None for a run that ends by the clock."""
+
+    def rows(self, step: int) -> list[Example]:
+        """The rows of any step."""
+
     def logprobs(self, examples: Sequence[Example]) -> list[Array]:
         """For each example, what `Term.evaluate` takes, with the weights as they are now and without dropout."""
 
     def reference_logprobs(self, examples: Sequence[Example]) -> list[Array]:
         """The same, with the weights that the run began with."""
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        """Have `logprobs` compute with those weights meanwhile, which swaps them in only once for many calls."""
 
     def sample(self, prompts: Sequence[Example], step: int, count: int = 1, greedy: bool = False) -> list[list[Sample]]:
         """`count` answers to each prompt, as its branches, with the weights as they are now and without dropout.
@@ -103,6 +117,9 @@ class Policy(Protocol):
 
     def all_gather_json(self, value: Any) -> list[Any]:
         """Every process's value, by rank."""
+
+    def stop_if_asked(self) -> None:
+        """Raise Stopped in every process if any has had a signal. All must call this."""
 
 
 class Objective(Protocol):

@@ -24,6 +24,7 @@ from homespun.storage.files import link_or_copy, native, new_folder, rename, wri
 from homespun.storage.locks import is_locked
 
 RUNS = Path("runs")
+REFERENCE = "reference.bin"  # in a run folder: the log-probabilities of DPO's and KTO's reference
 LOCK_WAIT_SECONDS = 1  # so that a process which only looks at the lock never gets a run refused
 
 

@@ -37,6 +37,11 @@ class RunConfig(Settings):
     weight_decay: float
     beta2: float
 
+    @property
+    def uses_reference(self) -> bool:
+        """Whether the run needs the weights that it began with for as long as it trains."""
+        return self.objective in ("dpo", "kto") or (self.objective == "grpo" and bool(self.beta))
+
     def hub_tokens_needed(self) -> int | None:
         """How much of a hub dataset the run needs. None stands for all of it."""
         if self.hub_tokens:

@@ -213,6 +213,12 @@ class Settings(BaseModel):
     beta: float | None = derived(
         "As in TRL: the strength of the preference term, or in GRPO the weight of the KL penalty.", ge=0
     )
+    nll_weight: float | None = derived(
+        "DPO and SimPO add this times the chosen answers' next-token loss, which keeps them likely. Default: 0.", ge=0
+    )
+    simpo_gamma: float | None = derived("The margin that SimPO wants between the two answers. Default: 0.5.", ge=0)
+    desirable_weight: float | None = derived("KTO's weight on the loss of a good answer. Default: 1.", gt=0)
+    undesirable_weight: float | None = derived("KTO's weight on the loss of a bad answer. Default: 1.", gt=0)
     reward: CommaList = setting(
         [], "GRPO's reward functions: exact, contains, number, json, or FILE.py:NAME with TRL's reward signature."
     )

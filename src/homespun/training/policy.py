@@ -3,17 +3,19 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from homespun.cluster.parallel import Parallel
 from homespun.data.batching import Example, ExampleKey
+from homespun.errors import Stopped
 from homespun.objectives.base import Sample
 from homespun.scoring.perplexity import score_batches
 from homespun.storage.safetensors_io import Array
 from homespun.training.fallback import OutOfMemory
+from homespun.training.initial_weights import InitialWeights
 from homespun.training.job import Job
 from homespun.training.memory_guard import MemoryGuard
 from homespun.training.sampling import PolicySampler
@@ -30,12 +32,25 @@ class TrainedPolicy:
     guard: MemoryGuard
     check_in: Callable[[], None]  # shows a supervisor that work goes on, and raises Stopped if it may stop at once
     folder: Path | None
-    has_initial_weights: Callable[[], bool]  # whether no update has been applied yet
+    is_updated: Callable[[], bool]  # whether this run has changed the weights
     clock: Callable[[], float] = time.monotonic
+    received_signal: Callable[[], int] = lambda: 0
 
     def __post_init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)  # by phase, since whoever reads this last cleared it
         self._sampler = PolicySampler(self.job, self.parallel.engine, self._check_while_sampling)
+        self._initial_weights = InitialWeights(self.job, self.parallel.engine, self.check_in)
+
+    @property
+    def first_step(self) -> int:
+        return self.job.config.start_step + 1
+
+    @property
+    def last_step(self) -> int | None:
+        return self.job.workload.steps
+
+    def rows(self, step: int) -> list[Example]:
+        return self.job.rows(step)
 
     def logprobs(self, examples: Sequence[Example]) -> list[Array]:
         return self.within_memory(lambda: self.unguarded_logprobs(examples))
@@ -52,10 +67,13 @@ class TrainedPolicy:
         return [by_key[example.key] for example in examples]
 
     def reference_logprobs(self, examples: Sequence[Example]) -> list[Array]:
-        if self.has_initial_weights():
+        with self.as_reference():
             return self.logprobs(examples)
-        with self._initial_weights():
-            return self.logprobs(examples)
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        # Even a continued run's first validation computes with its parent's moving average.
+        may_differ = self.is_updated() or (self.job.parent and self.job.config.average)
+        return self._initial_weights.loaded() if may_differ else nullcontext()
 
     def sample(self, prompts: Sequence[Example], step: int, count: int = 1, greedy: bool = False) -> list[list[Sample]]:
         assert not self.parallel.lockstep, "the processes would take different numbers of forward passes"
@@ -74,6 +92,11 @@ class TrainedPolicy:
     def all_gather_json(self, value: Any) -> list[Any]:
         with self.timing("exchange"):
             return self.parallel.all_gather_json(value)
+
+    def stop_if_asked(self) -> None:
+        self.check_in()
+        if signal := int(self.parallel.all_gather(self.received_signal()).max()):
+            raise Stopped(signal)
 
     def within_memory(self, work: Callable[[], T]) -> T:
         if not self.parallel.lockstep:
@@ -95,17 +118,3 @@ class TrainedPolicy:
         """The heap is not trimmed, as the trimmer's margins are tuned for micro-batches."""
         self.check_in()
         self.guard.check(trim=False)
-
-    @contextmanager
-    def _initial_weights(self) -> Iterator[None]:
-        """The trained tensors wait in the host's memory meanwhile."""
-        engine = self.parallel.engine
-        model_spec = engine.model_spec
-        current = {name: engine.get_tensor(name).copy() for name in model_spec.trained}
-        frozen = model_spec.tensors.keys() - current.keys()
-        try:
-            initial = self.job.initial_tensors({}, leave_out=frozen)
-            engine.load_tensors((name, values) for name, values in initial if name in current)
-            yield
-        finally:
-            engine.load_tensors(current.items())

@@ -73,8 +73,9 @@ class Trainer:
             self.guard,
             self.check_in,
             folder,
-            lambda: not self.state.updates,
+            lambda: self.state.updates > 0,
             self.monitor.clock,
+            self.received_signal,
         )
         self.saved_step = self.state.step if self.state.updates else 0
         # Gradients are summed, so if any device computes in float16, all must scale the loss alike.

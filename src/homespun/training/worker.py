@@ -28,6 +28,8 @@ log = logging.getLogger("homespun.training.worker")  # __name__ is __main__ here
 # What these loggers say about a running cluster is the same in every process, so one on each machine says it.
 SAID_BY_ALL = (
     "homespun.cluster",
+    "homespun.objectives.kto",
+    "homespun.objectives.reference",
     "homespun.training.outcome",
     "homespun.training.startup",
     "homespun.training.trainer",
