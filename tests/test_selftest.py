@@ -29,6 +29,7 @@ from homespun.selftest.trial import Trial, TrialRun
 
 KERNELS = "homespun.backends.torch.kernels"
 FUNCTIONS = {
+    "shared_prefixes": "homespun.backends.torch.shared_prefixes:SharedPrefixes.sum_repeats",
     "compile": "torch:compile()",
     "fused_adamw": "torch:_fused_adamw_",
     "stacked_muon": "homespun.backends.torch.optimizer:newton_schulz",
@@ -132,6 +133,10 @@ def assert_survives(sabotage, device, names, fault, tolerance, **settings):
         settings["method"] = "lora"
     if "stacked_muon" in names:  # adapters are never updated by Muon
         settings |= {"method": "full", "optimizer": "muon", "lr": 0.001}
+    if "shared_prefixes" in names:
+        pairs = [{"prompt": f"Count on from {n}.", "chosen": f" {n + 1}", "rejected": f" {n - 1}"} for n in range(40)]
+        Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+        settings["data"] = "pairs.jsonl"
     if "async_copies" in names:
         settings["offload"] = "on"
     if "mlx_compile" in names:  # MLX does not compile the passes over chats
@@ -200,6 +205,11 @@ def test_a_run_survives_each_broken_path_of_a_gpu(sabotage, device, name, fault)
     if name == "flex_attention":
         settings["attention_score"] = "alibi"
     assert_survives(sabotage, device, [name], fault, 0.03, **settings)
+
+
+@pytest.mark.slow
+def test_pairs_survive_a_wrong_gradient_of_their_shared_prompt(sabotage):
+    assert_survives(sabotage, "cpu", ["shared_prefixes"], "is wrong", 1e-4, precision="float32", compile="off")
 
 
 @pytest.mark.slow

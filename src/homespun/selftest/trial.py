@@ -13,6 +13,7 @@ from homespun.backends.batch_generation import Feed
 from homespun.backends.costs import costs_for
 from homespun.backends.engine import Engine, ExecutionConfig, open_engine
 from homespun.backends.sampling import Draw, LogitFilters
+from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.data.batching import Batch, Example, split_micro_batches
 from homespun.hardware.devices import Device, Precision
 from homespun.model.architecture import ModelConfig
@@ -32,6 +33,7 @@ from homespun.units import round_up
 ROW_LENGTH = 160  # more than one tile of an attention kernel, and not a whole number of them
 CUDA_ROW_LENGTH = 256  # cuDNN's attention is used only on round lengths
 UNEVEN_LENGTHS = (150, 37, 101)
+SHARED_LENGTH = 29  # of the prompt that examples of those lengths have in common, where a run has rows of several
 CUDNN_LENGTH = 128  # on CUDA, only a multiple of this can go to cuDNN's attention, as pretraining's rows do
 # The router's logits are made this much larger, so that the last expert chosen has almost no weight. Rounding may then
 # change that choice, and the result stays the same.
@@ -63,6 +65,7 @@ class Trial:
     qkv_bias: bool = False
     vocab_size: int = ODD_VOCAB
     caps_logits: bool = False
+    branches: bool = False  # whether a row has several answers to one prompt
     layers: tuple[LayerConfig, ...] = ()  # in place of two Llama layers with the attention above
     offload: Offload = NO_OFFLOAD  # with any, it is offloading and its copies that are checked, and no kernel
 
@@ -81,6 +84,7 @@ class Trial:
         optimizer: str | None = None,
         compile: bool = False,
         seq_len: int | None = None,
+        branches: bool = False,
     ) -> "Trial":
         config = model_spec.config
         window_hides_keys = config.min_window is not None and (seq_len is None or config.min_window < seq_len)
@@ -93,6 +97,7 @@ class Trial:
             compile=compile,
             attention="window" if window_hides_keys else "causal",
             caps_logits=config.logit_soft_cap is not None,
+            branches=branches and can_share_prefixes(config),
         )
         if device.kind == "cpu":  # where one kernel serves every head size, and none serves a pattern
             trains_head = optimizer is not None and not trial.lora
@@ -183,6 +188,8 @@ class TrialRun:
         self.even = [self._random_example(self.row_length) for _ in range(2)]
         self.uneven = [self._random_example(length) for length in UNEVEN_LENGTHS]
         self.groups = [self.even, self.uneven]
+        if trial.branches:
+            self.groups.append([self._answer(branch, length) for branch, length in enumerate(UNEVEN_LENGTHS)])
         if device.kind == "cuda":
             self.groups.append([self._random_example(CUDNN_LENGTH) for _ in range(2)])
 
@@ -223,8 +230,11 @@ class TrialRun:
     def _forward_backward(self) -> dict[str, Array]:
         self.engine.zero_grad()
         packs = self.engine.packs_sequences
+        share = self.trial.branches and self.engine.shares_prefixes
         batches = [
-            batch for examples in self.groups for batch in split_micro_batches(examples, 2, self.row_length, packs)
+            batch
+            for examples in self.groups
+            for batch in split_micro_batches(examples, 2, self.row_length, packs, share)
         ]
         if self.engine.execution.offload.by_layer:
             self.engine.forward_backward_by_layer(batches, scale=0.5, check=lambda: None)
@@ -281,6 +291,11 @@ class TrialRun:
         tokens = self.random.integers(0, self.model_spec.config.vocab_size, length + 1, np.int32)
         weights = self.random.uniform(0.5, 1.5, length).astype(np.float32)
         return Example(inputs=tokens[:-1], targets=tokens[1:], weights=weights)
+
+    def _answer(self, branch: int, length: int) -> Example:
+        example = self._random_example(length)
+        inputs = np.concatenate([self.even[0].inputs[:SHARED_LENGTH], example.inputs[SHARED_LENGTH:]])
+        return example._replace(inputs=inputs, branch=branch)
 
     def _normal(self, dims: tuple[int, ...]) -> Array:
         return self.random.standard_normal(dims, np.float32)

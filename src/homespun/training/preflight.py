@@ -116,6 +116,7 @@ def _trial(plan: DevicePlan) -> Trial:
         workload.optimizer.name,
         execution.compile,
         workload.seq_len,
+        branches=workload.objective.branches > 1,
     )
 
 
