@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import shlex
 import zipfile
 from dataclasses import asdict
@@ -117,40 +116,6 @@ def test_a_single_image_object():
 
 
 # What is never a good answer
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        PAIR | {"label": False},
-        PAIR | {"label": "True"},
-        PAIR | {"label": 0},
-        {"messages": [ASK, REPLY], "label": False},
-        {"instruction": "Who?", "output": "Me.", "kto_tag": False},
-        {"chosen": "Me.", "rejected": "You."},
-        {"messages": [ASK, REPLY, ASK], "chosen": REPLY, "rejected": REPLY},
-        PAIR | {"rejected_response": "You."},
-    ],
-)
-def test_preference_data_is_refused_even_if_bad_rows_are_skipped(row):
-    with pytest.raises(homespun.InputError, match=r"rows\.jsonl, line 2: .* preference data"):
-        read([PAIR, row], skip_bad_rows=True)
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"prompt": "Who?", "chosen": "Me."},
-        {"prompt": "Who?", "chosen": [ASK, REPLY], "messages": [ASK]},
-        {"prompt": [ASK], "chosen": [REPLY]},
-        {"conversations": [ASK], "chosen": {"from": "gpt", "value": "Me."}},
-    ],
-)
-def test_the_refusal_gives_the_flag_for_the_chosen_answers(row):
-    rows = [row | {"rejected": "You."}]
-    with pytest.raises(homespun.InputError) as refusal:
-        read(rows)
-    assert texts(rows, re.search(r"--columns .*(?=\.$)", str(refusal.value))[0]) == [["Who?", "Me."]]
 
 
 @pytest.mark.parametrize(

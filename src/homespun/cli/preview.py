@@ -39,8 +39,11 @@ def preview(*, examples: int | None = None, json: Json = False, **settings: Any)
 
 
 def _print_examples(preview: Preview) -> None:
-    for index, example in enumerate(preview.examples, start=1):
-        print_result(f"--- example {index}, {example.tokens} tokens; trained tokens are between [[ and ]]")
+    index = 0
+    for example in preview.examples:
+        index += example.label != "rejected"  # which is the second half of a pair
+        label = f", {example.label}" if example.label else ""
+        print_result(f"--- example {index}{label}, {example.tokens} tokens; trained tokens are between [[ and ]]")
         marked = "".join(f"[[{text}]]" if trained else text for text, trained in example.pieces)
         print_result(REPEATED_TOKEN.sub(_token_times_count, marked) + "\n")
 
@@ -54,6 +57,8 @@ def _token_times_count(match: re.Match[str]) -> str:
 def _print_counts(preview: Preview) -> None:
     print_result(f"{preview.read:,} rows read, {preview.kept:,} kept, {preview.dropped:,} dropped, {preview.cut:,} cut")
     print_result(f"{preview.tokens:,} tokens, {preview.trained_tokens:,} of them trained")
+    if preview.labels:
+        print_result(f"{preview.labels['good']:,} good answers, {preview.labels['bad']:,} bad")
     if preview.images:
         print_result(f"{preview.images:,} images, which are {preview.image_tokens:,} of the tokens")
     percentiles = ", ".join(f"{name} {length:,}" for name, length in preview.lengths.items())

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from homespun.data.dataset import PreviewRow
+from homespun.data.dataset import Dataset, PreviewRow
+from homespun.data.preference_datasets import LabelledDataset
 from homespun.data.readers.hub import is_remote
 from homespun.data.tokenizer import Tokenizer
 from homespun.results import readable
@@ -29,6 +30,7 @@ class PreviewExample:
     trained_text: str
     tokens: int
     pieces: list[tuple[str, bool]] = field(repr=False)  # the text again, each part with whether it is trained on
+    label: str | None = None  # "chosen" and then "rejected" for the two examples of a pair, or "good" or "bad"
 
 
 @readable
@@ -47,6 +49,8 @@ class Preview:
     images: int
     image_tokens: int  # a part of `tokens`
     unused_columns: dict[str, str]  # each with the flag that would use it, or "" if none would
+    objective: str = "sft"
+    labels: dict[str, int] = field(default_factory=dict)  # how many labelled answers are "good", and how many "bad"
 
 
 def preview_job(settings: Settings, count: int) -> Preview:
@@ -54,6 +58,8 @@ def preview_job(settings: Settings, count: int) -> Preview:
     if any(is_remote(entry) for entry in spec.config.data) and not settings.hub_tokens:
         spec = replace(spec, config=spec.config.replace(hub_tokens=HUB_TOKENS))
         log.info("Previewing the first million tokens or so of each hub dataset. --hub-tokens changes that.")
+    if spec.config.objective != "sft":
+        log.info(str(spec.choice))
     image_grid = spec.model_spec.config.image_grid
     files = find_data_files(spec).train
     tokenizer = choose_tokenizer(spec, files, download_weights=True)
@@ -81,7 +87,16 @@ def preview_job(settings: Settings, count: int) -> Preview:
         images=len(images),
         image_tokens=image_tokens,
         unused_columns=row_stats.unused_columns,
+        objective=spec.config.objective,
+        labels=_count_labels(data),
     )
+
+
+def _count_labels(data: Dataset) -> dict[str, int]:
+    if not isinstance(data, LabelledDataset):
+        return {}
+    good = int(data.labels.sum())
+    return {"good": good, "bad": len(data) - good}
 
 
 def _decode(row: PreviewRow, tokenizer: Tokenizer) -> PreviewExample:
@@ -95,4 +110,4 @@ def _decode(row: PreviewRow, tokenizer: Tokenizer) -> PreviewExample:
         pieces.append((longer[len(text) :], is_trained))
         text = longer
     trained_text = "".join(piece for piece, is_trained in pieces if is_trained)
-    return PreviewExample(text, trained_text, len(row.ids), pieces)
+    return PreviewExample(text, trained_text, len(row.ids), pieces, row.label)

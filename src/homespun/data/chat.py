@@ -8,12 +8,12 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 
 from homespun.data.batching import IGNORE_INDEX, Example, ImageRef
-from homespun.data.chat_encoding import encode_file
+from homespun.data.chat_encoding import RowEncoder, encode_chat_row, encode_file
 from homespun.data.chat_template import ChatTemplate
 from homespun.data.dataset import FIRST_SPLIT, DatasetOptions, PreviewRow, Span, held_out_by_source
 from homespun.data.formats import find_format
@@ -43,6 +43,8 @@ INDEX_DTYPE = np.dtype([(name, "<i8") for name in INDEX_FIELDS])
 @dataclass(frozen=True)
 class ChatDataset:
     """The chats of a token file that `index` lists. A training set and its validation set share one file."""
+
+    EXTRA_FIELDS: ClassVar[tuple[str, ...]] = ()  # of a subclass's index, which `EncodedChat.extra` fills
 
     path: Path
     index: Array  # (chats,) of INDEX_DTYPE
@@ -161,7 +163,8 @@ class ChatDataset:
         """The chat whose images are the largest in total, which needs the most memory in the vision tower."""
         if not self.image_refs:
             return []
-        sizes = [sum(image.rows * image.columns for image in images) for images in self.image_refs_by_example()]
+        image_refs = [self.image_refs.get(start, ()) for start in self.index["start"].tolist()]
+        sizes = [sum(image.rows * image.columns for image in images) for images in image_refs]
         return self.examples([int(np.argmax(sizes))])
 
     def row_lengths(self) -> Array:
@@ -178,13 +181,8 @@ class ChatDataset:
         return f"{batch_size} chats"
 
     def examples(self, indices: Sequence[int]) -> list[Example]:
-        examples = []
-        for entry in self.index[list(indices)]:
-            ids, trained = self._read(entry)
-            targets = np.where(trained, ids, IGNORE_INDEX)
-            image_refs = self.image_refs.get(entry["start"], ())
-            examples.append(Example(inputs=ids[:-1], targets=targets[1:], image_refs=image_refs))
-        return examples
+        entries = self.index[list(indices)]
+        return [example_of(*self._read(entry), self.image_refs.get(entry["start"], ())) for entry in entries]
 
     def _rows_for(self, tokens: int) -> int:
         """How many rows have about this many tokens in all. At least one."""
@@ -236,6 +234,14 @@ class ChatDataset:
         return np.where(trained, stored, ~stored), trained
 
 
+Chats = TypeVar("Chats", bound=ChatDataset)
+
+
+def example_of(ids: Array, trained: Array, image_refs: tuple[ImageRef, ...]) -> Example:
+    targets = np.where(trained, ids, IGNORE_INDEX)
+    return Example(inputs=ids[:-1], targets=targets[1:], image_refs=image_refs)
+
+
 def is_chat_row(row: Row, read_options: ReadOptions) -> bool:
     """Mapping a column to `text` asks for plain text, whatever else the row holds."""
     if row.fields is None or "text" in read_options.columns:
@@ -244,18 +250,32 @@ def is_chat_row(row: Row, read_options: ReadOptions) -> bool:
 
 
 def open_chats(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOptions) -> ChatDataset:
+    return open_encoded(ChatDataset, encode_chat_row, files, tokenizer, options)
+
+
+def open_encoded(
+    dataset_type: type[Chats],
+    encode_row: RowEncoder,
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    options: DatasetOptions,
+    variant: str | None = None,
+) -> Chats:
+    """`variant` stands for `encode_row` in the cache's key."""
     versions = file_versions(files)
 
     def build(folder: Path) -> None:
-        _write_cache(files, tokenizer, options, folder)
+        _write_cache(files, encode_row, tokenizer, options, folder)
         require_unchanged(versions)
 
-    folder = cached("chats", _cache_key(files, tokenizer, options), build)
+    key = _cache_key(files, tokenizer, options)
+    folder = cached("chats", (key, variant) if variant else key, build)
     metadata = read_json(folder / "metadata.json")
     image_refs = {start: tuple(ImageRef._make(image) for image in images) for start, images in metadata["image_refs"]}
-    return ChatDataset(
+    index_dtype = np.dtype([(name, "<i8") for name in (*INDEX_FIELDS, *dataset_type.EXTRA_FIELDS)])
+    return dataset_type(
         path=folder / "tokens.bin",
-        index=np.fromfile(folder / "index.bin", INDEX_DTYPE),
+        index=np.fromfile(folder / "index.bin", index_dtype),
         row_stats=RowStats(**metadata["row_stats"]),
         source_ends=tuple(metadata["file_ends"]),
         image_refs=image_refs,
@@ -286,7 +306,9 @@ def _digest(tokens: bytes, image_refs: Sequence[ImageRef]) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _write_cache(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOptions, folder: Path) -> None:
+def _write_cache(
+    files: Sequence[Path], encode_row: RowEncoder, tokenizer: Tokenizer, options: DatasetOptions, folder: Path
+) -> None:
     log.info("Tokenizing %s", source_name(files[0]) if len(files) == 1 else f"{len(files):,} files")
     template = ChatTemplate(tokenizer)
     row_stats = RowStats(options.read_options.skip_bad_rows)
@@ -296,12 +318,13 @@ def _write_cache(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOp
     start = 0
     with (folder / "tokens.bin").open("wb") as file:
         for path in files:
-            for chat in encode_file(path, template, options, row_stats):
+            for chat in encode_file(path, template, options, row_stats, encode_row):
                 trained_ids = chat.ids[chat.trained].tolist()
                 trained_bytes = len(tokenizer.decode(trained_ids).encode())
                 stored = np.where(chat.trained, chat.ids, ~chat.ids).astype(TOKEN_DTYPE).tobytes()
                 digest = _digest(stored, chat.image_refs)
                 index.extend((start, len(chat.ids), len(trained_ids), trained_bytes, row_stats.read, digest))
+                index.extend(chat.extra)
                 if chat.image_refs:
                     image_refs.append((start, chat.image_refs))
                 file.write(stored)

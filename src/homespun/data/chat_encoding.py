@@ -1,7 +1,7 @@
 """From the rows of a file to tokenized chats that fit `seq_len`, with a count of every row that is dropped or cut."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +16,8 @@ from homespun.data.dataset import DatasetOptions
 from homespun.data.formats import IMAGE_MARK, Chat, is_answer, read_chat
 from homespun.data.image_grid import ImageGrid
 from homespun.data.image_tokens import expand_image_tokens, locate_image, require_image_grid
-from homespun.data.readers.rows import UNDECODED, RowStats, read_rows
+from homespun.data.preferences import preference_problem
+from homespun.data.readers.rows import UNDECODED, Row, RowStats, read_rows
 from homespun.data.stored_rows import place
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
@@ -33,10 +34,24 @@ class EncodedChat(NamedTuple):
     image_refs: tuple[ImageRef, ...] = ()
     cut_reason: str | None = None  # what was lost to make it fit, if anything
     notes: tuple[str, ...] = ()  # what else the user should hear about its row
+    extra: tuple[int, ...] = ()  # see `ChatDataset.EXTRA_FIELDS`
+
+
+RowEncoder = Callable[[Row, ChatTemplate, DatasetOptions], list[EncodedChat]]
+
+
+def encode_chat_row(row: Row, template: ChatTemplate, options: DatasetOptions) -> list[EncodedChat]:
+    if problem := preference_problem(row, options.read_options):
+        raise InputError(problem)
+    return encode_chat(read_chat(row.fields or {}), row.path.parent, template, options)
 
 
 def encode_file(
-    path: Path, template: ChatTemplate, options: DatasetOptions, row_stats: RowStats
+    path: Path,
+    template: ChatTemplate,
+    options: DatasetOptions,
+    row_stats: RowStats,
+    encode_row: RowEncoder = encode_chat_row,
 ) -> Iterator[EncodedChat]:
     """A malformed row is an error unless bad rows are skipped. One that is well formed but of no use is dropped."""
     template = template.with_stops(options.stop_ids)
@@ -44,8 +59,8 @@ def encode_file(
         if row.fields is None:
             raise InputError(f"{path} is plain text, and the data before it is chats. Train on one kind at a time.")
         try:
-            examples = encode_chat(read_chat(row.fields), path.parent, template, options)
-        except InputError as error:  # the model or its template is at fault, so skipping the row would not help
+            examples = encode_row(row, template, options)
+        except InputError as error:  # skipping the row would not help, as when the model or its template is at fault
             raise InputError(f"{place(path, row.line)}: {error}") from None
         except (ValueError, TypeError) as error:
             row_stats.reject(path, row.line, str(error))
@@ -60,8 +75,13 @@ def encode_file(
             yield from examples
 
 
-def encode_chat(chat: Chat, folder: Path, template: ChatTemplate, options: DatasetOptions) -> list[EncodedChat]:
-    """One example, or several if the template rewrites earlier turns. The paths of images start from `folder`."""
+def encode_chat(
+    chat: Chat, folder: Path, template: ChatTemplate, options: DatasetOptions, to_end: bool = False
+) -> list[EncodedChat]:
+    """One example, or several if the template rewrites earlier turns. The paths of images start from `folder`.
+
+    With `to_end`, the last answer goes on past its stop token, to the end of the template's text.
+    """
     if UNDECODED.search(json.dumps([chat.messages, chat.tools], ensure_ascii=False, default=str)):
         raise ValueError("the text is not valid UTF-8")
     if not any(is_answer(message) for message in chat.messages[1:]):
@@ -79,7 +99,7 @@ def encode_chat(chat: Chat, folder: Path, template: ChatTemplate, options: Datas
         chat = escaped
 
     examples: list[EncodedChat] = []
-    for example in example_texts(chat, replies, options.train_on):
+    for example in example_texts(chat, replies, options.train_on, to_end):
         image_count = sum(message["content"].count(IMAGE_MARK) for message in chat.messages[: example.messages])
         if image_count:
             paths = [locate_image(name, folder) for name in chat.images[:image_count]]

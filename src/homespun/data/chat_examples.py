@@ -17,7 +17,7 @@ class ExampleText:
     seams: list[int] = field(default_factory=list)  # the ends of prompts that a token must not reach across
 
 
-def example_texts(chat: Chat, replies: Replies, train_on: str) -> Iterator[ExampleText]:
+def example_texts(chat: Chat, replies: Replies, train_on: str, to_end: bool = False) -> Iterator[ExampleText]:
     """Answers share an example for as long as each prompt goes on from the reply before it.
 
     Where the template rewrites earlier turns, as it does when it removes their reasoning, a new example starts.
@@ -41,9 +41,11 @@ def example_texts(chat: Chat, replies: Replies, train_on: str) -> Iterator[Examp
         if replies.marks.is_open(prompt):
             example.seams.append(len(prompt))
 
-    if train_on == "all" or chat.images:
+    if train_on == "all" or chat.images or to_end:
         whole = replies.renderer.try_render(chat)
         if whole.startswith(example.text):
+            if to_end and example.messages == len(chat.messages):
+                example.spans[-1] = (example.spans[-1][0], len(whole))
             example.text = whole
             example.messages = len(chat.messages)
         elif train_on == "all" and example.messages < len(chat.messages):

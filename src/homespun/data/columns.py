@@ -11,6 +11,7 @@ from homespun.data.formats import (
     ANSWER_KEYS,
     CONTEXT_KEYS,
     MESSAGES_KEYS,
+    NAMES,
     PROMPT_KEYS,
     SYSTEM_KEYS,
     chat_columns,
@@ -18,9 +19,14 @@ from homespun.data.formats import (
     messages_in,
     own_system_prompt,
 )
+from homespun.data.labels import RATING_KEYS
 from homespun.data.messages import REASONING_KEYS
+from homespun.data.pairs import CHOSEN_KEYS, REJECTED_KEYS, is_pair, pair_columns
 
 Mapping = dict[str, str]
+
+# What the setting can map a file's columns to.
+COLUMNS = (*NAMES, "chosen", "rejected", "label")
 
 # The columns that would compete with one that the user has named, and so are set aside.
 RIVALS = {
@@ -29,6 +35,9 @@ RIVALS = {
     "messages": MESSAGES_KEYS,
     "system": SYSTEM_KEYS,
     "reasoning": REASONING_KEYS,
+    "chosen": CHOSEN_KEYS,
+    "rejected": REJECTED_KEYS,
+    "label": RATING_KEYS,
 }
 
 # These names only guide suggestions.
@@ -52,7 +61,9 @@ def rename_columns(file_fields: Fields, columns: Mapping) -> Fields:
 def used_columns(fields: Fields, columns: Mapping) -> set[str] | None:
     """The file's names for the columns that training uses, of a renamed row. None if it is neither text nor a chat."""
     row_format = None if "text" in columns else find_format(fields)
-    if row_format:
+    if is_pair(fields, columns):
+        used = pair_columns(fields)
+    elif row_format:
         used = chat_columns(fields, row_format)
     elif "text" in fields:
         used = {"text"}
@@ -78,12 +89,17 @@ def flag_that_uses(key: str, file_fields: Fields, columns: Mapping) -> str:
 def _mappings_for(key: str, file_fields: Fields, columns: Mapping) -> list[Mapping]:
     """Those that might put a column to use, the likeliest first."""
     value = file_fields[key]
+    fields = rename_columns(file_fields, columns)
+    if is_pair(fields, columns):
+        is_free = isinstance(value, str) and not _is_id(key) and is_empty(fields.get("context"))
+        return (
+            [columns | {"context": key}] if is_free and not any(side in key for side in ("chosen", "rejected")) else []
+        )
     if messages_in(value):
         return [{"messages": key}]
     if isinstance(value, list | dict):
         return []
 
-    fields = rename_columns(file_fields, columns)
     if "text" in columns or find_format(fields) is None:
         text_key = columns.get("text", "text")
         if key in (*PROMPT_KEYS, "title"):
@@ -130,7 +146,11 @@ def unknown_columns_advice(fields: Fields, columns: Mapping | None = None) -> st
     pair["completion"] = answer_key or next(free_keys, "")
     if not all(pair.values()):
         return f"To train on it as plain text, pass {as_text}"
-    return f"For prompts and answers pass {columns_flag(pair)}, or for plain text {as_text}"
+    advice = f"For prompts and answers pass {columns_flag(pair)}, or for plain text {as_text}"
+    if third_key := next(free_keys, ""):
+        triple = {"prompt": pair["prompt"], "chosen": pair["completion"], "rejected": third_key}
+        advice += f", or if the second answer is worse than the first {columns_flag(triple)}"
+    return advice
 
 
 def _is_words(value: Any) -> bool:

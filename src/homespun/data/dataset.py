@@ -51,6 +51,7 @@ class PreviewRow(NamedTuple):
 
     ids: list[int]
     trained: list[bool]  # whether each token is a target
+    label: str | None = None  # of preference data: "chosen", "rejected", "good" or "bad"
 
 
 class Dataset(Protocol):

@@ -37,8 +37,8 @@ SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 TOOLS_KEYS = ("tools", "functions")
 IMAGES_KEYS = ("images", "image")
 
-# What the setting `columns` can map a file's columns to.
-COLUMNS = ("text", "messages", "system", "prompt", "context", "reasoning", "completion", "tools", "history", "images")
+# Homespun's own names for the columns of text and of chats.
+NAMES = ("text", "messages", "system", "prompt", "context", "reasoning", "completion", "tools", "history", "images")
 
 # Where an image part of a message may keep its path.
 IMAGE_PART_KEYS = ("image", "path", "url", "image_url", "value")
@@ -120,7 +120,7 @@ ROW_FORMATS = [
 ]
 
 # Every column name that means something here. The readers recognize a table's header by them.
-KNOWN_KEYS = frozenset([*COLUMNS, *IMAGES_KEYS, *SYSTEM_KEYS]).union(
+KNOWN_KEYS = frozenset([*NAMES, *IMAGES_KEYS, *SYSTEM_KEYS]).union(
     name for row_format in ROW_FORMATS for names in row_format.required_columns for name in names
 )
 

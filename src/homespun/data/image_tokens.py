@@ -12,6 +12,7 @@ from homespun.data.chat_template import ChatTemplate
 from homespun.data.formats import image_paths
 from homespun.data.image_grid import ImageGrid
 from homespun.data.images import measure
+from homespun.data.preferences import preferred_fields
 from homespun.data.readers.files import content_key
 from homespun.data.readers.rows import ReadOptions, RowStats, read_rows
 from homespun.errors import InputError
@@ -51,7 +52,7 @@ def image_files(files: Sequence[Path], read_options: ReadOptions) -> list[Path]:
         for file_index, path in enumerate(files):
             for row in read_rows([path], read_options, RowStats(skip_bad_rows=True)):
                 with contextlib.suppress(ValueError):
-                    names += [(name, file_index) for name in image_paths(row.fields or {})]
+                    names += [(name, file_index) for name in image_paths(preferred_fields(row, read_options))]
         write_json(folder / "names.json", {"names": names})
 
     # The cache holds names rather than paths, so that it stays right when the files move.

@@ -13,6 +13,8 @@ from homespun.data.chat import is_chat_row, open_chats
 from homespun.data.columns import unknown_columns_advice
 from homespun.data.dataset import Dataset, DatasetOptions
 from homespun.data.formats import describe_formats
+from homespun.data.preference_datasets import open_labelled, open_pairs, open_preferred
+from homespun.data.preferences import is_labelled_row, is_pair_row
 from homespun.data.prompt_dataset import is_prompt_row, open_prompts
 from homespun.data.prompts import is_bare_prompt
 from homespun.data.readers.files import is_document
@@ -44,11 +46,38 @@ PROMPTS = DataKind(
     recognizes=is_prompt_row,
     open=open_prompts,
     description="prompts without answers",
-    also_reads=("chat",),
+    also_reads=("chat", "pairs", "labelled"),
+)
+PAIRS = DataKind(
+    name="pairs",
+    uses_chat_template=True,
+    recognizes=is_pair_row,
+    open=open_pairs,
+    description="pairs of a chosen and a rejected answer",
+)
+LABELLED = DataKind(
+    name="labelled",
+    uses_chat_template=True,
+    recognizes=is_labelled_row,
+    open=open_labelled,
+    description="answers that are labelled good or bad",
+    also_reads=("pairs",),
+)
+# No file is of this kind. It is what is left of preference data where the answers are to be imitated or scored.
+PREFERRED = DataKind(
+    name="preferred",
+    uses_chat_template=True,
+    recognizes=lambda row, read_options: False,
+    open=open_preferred,
+    description="preference data, of which the chosen or good answers are used",
+    also_reads=("pairs", "labelled"),
 )
 
 # The first kind that recognizes a row takes it, so the more specific comes first: chat rows often have a `text` too.
 KINDS = [
+    PAIRS,
+    LABELLED,
+    PREFERRED,
     CHAT,
     PROMPTS,
     TEXT,

@@ -6,6 +6,7 @@ from typing import Any
 
 from homespun.data.formats import read_chat
 from homespun.data.messages import HAS_MEDIA
+from homespun.data.preferences import preferred_fields
 from homespun.data.readers.files import content_key
 from homespun.data.readers.rows import ReadOptions, RowStats, read_rows
 from homespun.data.stored_rows import place
@@ -42,7 +43,7 @@ def _survey(path: Path, read_options: ReadOptions) -> dict[str, Any]:
     media_line = None
     for row in read_rows([path], read_options, RowStats(skip_bad_rows=True)):
         try:
-            images |= bool(read_chat(row.fields or {}).images)
+            images |= bool(read_chat(preferred_fields(row, read_options)).images)
         except UnusableRow as error:
             if str(error) == HAS_MEDIA and media_line is None:
                 media_line = row.line

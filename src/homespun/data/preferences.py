@@ -1,74 +1,54 @@
-"""Recognizing preference data, whose bad answers must never be trained on as if they were good."""
+"""Telling preference data from other rows, so that its bad answers are never trained on as if they were good."""
 
-from homespun.data.cells import Fields, first_filled, is_boolean, is_empty
-from homespun.data.columns import Mapping, columns_flag
-from homespun.data.formats import MESSAGES_KEYS, PROMPT_KEYS, find_format, messages_in
+from functools import lru_cache
+from pathlib import Path
 
-SPELLINGS = ("{}", "{}_response", "response_{}", "{}_answer", "{}_completion", "{}_output", "{}_messages")
-CHOSEN_KEYS = tuple(spelling.format("chosen") for spelling in SPELLINGS)
-REJECTED_KEYS = tuple(spelling.format("rejected") for spelling in SPELLINGS)
-PAIR_KEYS = frozenset((*CHOSEN_KEYS, *REJECTED_KEYS))
-BAD_NUMBERS = ("0", "0.0", "-1")
+from homespun.data.cells import Fields
+from homespun.data.labels import is_surely_labelled, labels_rate_answers, may_be_labelled, rating_key, read_label
+from homespun.data.pairs import chosen_fields, is_pair
+from homespun.data.readers.rows import ReadOptions, Row, RowStats, read_rows
 
 
-def preference_problem(fields: Fields, columns: Mapping) -> str | None:
-    """Why a renamed row is refused, and what to do, if it is preference data."""
-    # Whoever names one side of the pairs in `columns` has said which answers to use.
-    if not PAIR_KEYS.isdisjoint(fields) and PAIR_KEYS.isdisjoint(columns.values()):
-        chosen_key = _answer_key(fields, CHOSEN_KEYS)
-        rejected_key = _answer_key(fields, REJECTED_KEYS)
-        if chosen_key:
-            flag = columns_flag(_chosen_only(fields, chosen_key, columns))
-            return f"{_refusal(chosen_key)}. To fine-tune on the chosen answers alone, pass {flag}"
-        if rejected_key:
-            return f"{_refusal(rejected_key)}. To fine-tune on the other answers alone, remove that column"
-
-    if label_key := _kto_key(fields, columns):
-        return (
-            f"{_refusal(label_key)}: its bad answers would be learned as good ones. Keep only the good rows and "
-            f"remove `{label_key}`, or rename that column if it does not rate the answers"
-        )
-    return None
+def is_pair_row(row: Row, options: ReadOptions) -> bool:
+    return row.fields is not None and is_pair(row.fields, options.columns)
 
 
-def _refusal(key: str) -> str:
-    return f"`{key}` makes this preference data, which Homespun cannot train on yet"
+def is_labelled_row(row: Row, options: ReadOptions) -> bool:
+    """A label such as 1 or "yes" shows nothing by itself, so the rest of the file decides."""
+    if row.fields is None:
+        return False
+    if is_surely_labelled(row.fields, options.columns):
+        return True
+    if not may_be_labelled(row.fields, options.columns):
+        return False
+    status = row.path.stat()
+    version = (status.st_mtime_ns, status.st_size)
+    return _has_bad_labels(row.path.absolute(), version, tuple(options.columns.items()))
 
 
-def _answer_key(fields: Fields, names: tuple[str, ...]) -> str | None:
-    for name in names:
-        value = fields.get(name)
-        if isinstance(value, str | bytes | list | dict) and not is_empty(value) and not is_boolean(value):
-            return name
-    return None
+@lru_cache(maxsize=64)
+def _has_bad_labels(path: Path, version: object, columns: tuple[tuple[str, str], ...]) -> bool:
+    rows = read_rows([path], ReadOptions(skip_bad_rows=True, columns=dict(columns)), RowStats(skip_bad_rows=True))
+    return labels_rate_answers(row.fields or {} for row in rows)
 
 
-def _kto_key(fields: Fields, columns: Mapping) -> str | None:
-    """A label that the user has mapped to `completion` is the answer, and is no longer among the fields."""
-    if "label" not in fields and "kto_tag" not in fields:
+def preference_problem(row: Row, options: ReadOptions) -> str | None:
+    """Why a row among chats or text is refused. It is not a bad row to be skipped, as nothing is wrong with it."""
+    fields = row.fields or {}
+    if is_pair_row(row, options):
+        advice = "Keep pairs in a file of their own"
+    elif is_surely_labelled(fields, options.columns):
+        advice = f"Label every row, or rename `{rating_key(fields)}` if it does not rate the answers"
+    else:
         return None
-    if "text" in columns or find_format(fields) is None:
-        return None
-    if not is_empty(fields.get("kto_tag")):
-        return "kto_tag"
-    label = fields.get("label")
-    # Beside other column names than TRL's, a number is as likely to be a topic or the index of a choice.
-    has_trl_names = "completion" in fields and columns.get("completion", "completion") == "completion"
-    if is_boolean(label) or (has_trl_names and str(label).strip() in BAD_NUMBERS):
-        return "label"
-    return None
+    return f"this row is preference data, and the data before it is not. {advice}."
 
 
-def _chosen_only(fields: Fields, chosen_key: str, columns: Mapping) -> Mapping:
-    if any(message.get("role", message.get("from")) in ("user", "human") for message in _messages(fields, chosen_key)):
-        return {"messages": chosen_key}
-    prompt_key = first_filled(fields, (*PROMPT_KEYS, *MESSAGES_KEYS, "text"))
-    if prompt_key is None:
-        return {"text": chosen_key}
-    if prompt_key in PROMPT_KEYS:
-        return columns | {"completion": chosen_key}
-    return {"prompt": columns.get(prompt_key, prompt_key), "completion": chosen_key}
+def preferred_fields(row: Row, options: ReadOptions) -> Fields:
+    """Any row as an ordinary one: a pair keeps its chosen answer."""
+    fields = row.fields or {}
+    return chosen_fields(fields) if is_pair_row(row, options) else fields
 
 
-def _messages(fields: Fields, key: str) -> list[Fields]:
-    return [message for message in messages_in(fields[key]) if isinstance(message, dict)]
+def has_bad_answer(row: Row, options: ReadOptions) -> bool:
+    return not is_pair_row(row, options) and is_labelled_row(row, options) and not read_label(row.fields or {})

@@ -1,7 +1,7 @@
 """Rows as prompts for a model to answer, each with its reference answer if it has one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from homespun.data.cells import Fields, first_filled
@@ -18,6 +18,7 @@ from homespun.data.formats import (
     read_chat,
 )
 from homespun.data.image_tokens import locate_image
+from homespun.data.preferences import has_bad_answer, preferred_fields
 from homespun.data.readers.rows import ReadOptions, Row, RowStats, read_rows
 from homespun.data.stored_rows import place
 from homespun.data.unusable import UnusableRow
@@ -65,12 +66,16 @@ def lacks_answer(fields: Fields) -> bool:
 
 
 def read_prompts(files: Sequence[Path], options: ReadOptions, row_stats: RowStats) -> Iterator[PromptRow]:
-    """A chat's last answer is its reference, and the messages before that are its prompt."""
+    """A chat's last answer is its reference, and the messages before that are its prompt.
+
+    Of a pair, the chosen answer is the reference. An answer that is labelled bad is none.
+    """
     for row in read_rows(files, options, row_stats):
         if row.fields is None:
             raise InputError(f"{row.path} is plain text, and has no prompts.")
         try:
-            yield _prompt_row(row, row.fields, number=row_stats.read)
+            prompt_row = _prompt_row(row, preferred_fields(row, options), number=row_stats.read)
+            yield replace(prompt_row, reference=None) if has_bad_answer(row, options) else prompt_row
         except (ValueError, TypeError) as error:
             row_stats.reject(row.path, row.line, str(error))
         except UnusableRow as error:

@@ -40,10 +40,15 @@ class RunManifest:
     held_out_digests: list[int] = field(default_factory=list)  # of the chats held out of `data`, if it is edited later
     parent: Lineage | None = None
     data_kind_name: str | None = None  # as which kind the data was opened. Older runs had only chats and text
+    found_kind_name: str | None = None  # what its files held, such as pairs that were opened as labelled answers
 
     @property
     def data_kind(self) -> str:
         return self.data_kind_name or ("chat" if self.chat else "text")
+
+    @property
+    def found_kind(self) -> str:
+        return self.found_kind_name or self.data_kind
 
     def to_json(self) -> dict[str, Any]:
         """The keys are part of the stored format, and stay as they are when a field is renamed."""
@@ -62,6 +67,7 @@ class RunManifest:
             "held_out_digests": self.held_out_digests,
             "parent": asdict(self.parent) if self.parent else None,
             "data_kind": self.data_kind_name,
+            "found_kind": self.found_kind_name,
         }
 
     @classmethod
@@ -84,4 +90,5 @@ class RunManifest:
             held_out_digests=record.get("held_out_digests", []),
             parent=Lineage(**record["parent"]) if record.get("parent") else None,
             data_kind_name=record.get("data_kind"),
+            found_kind_name=record.get("found_kind"),
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from homespun.backends.engine import Engine
 from homespun.cluster.parallel import SingleDevice
 from homespun.data.dataset import DatasetOptions, require_rows
-from homespun.data.kinds import detect_kind
+from homespun.data.kinds import PREFERRED, detect_kind
 from homespun.data.media import has_images
 from homespun.data.readers.hub import local_files
 from homespun.data.readers.rows import ReadOptions, RowStats, read_rows
@@ -58,6 +58,9 @@ def evaluate_data(model: Pretrained, settings: Settings, run_columns: Sequence[s
 
     files = usable_files(settings.data, read_options, tokens=settings.val_tokens)
     data_kind = detect_kind(files, read_options)
+    if PREFERRED.reads(data_kind.name):
+        log.info("This is preference data, so its chosen or good answers are scored.")
+        data_kind = PREFERRED
     if has_unloaded_tower(model) and data_kind.uses_chat_template and has_images(files, read_options):
         model = with_tower(model)
     seq_len = _seq_len(model, settings)

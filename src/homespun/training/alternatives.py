@@ -104,7 +104,9 @@ def _halvings(value: int, least: int) -> list[int]:
 def _fitting(spec: JobSpec, run_plan: RunPlan, change: Change, offload: str | None) -> Alternative | None:
     """None unless the changed run fits. `offload` takes the place of that setting."""
     try:
-        changed = resolve(spec.settings.replace(**change), base=spec.base, data_kind=spec.data_kind, parent=spec.parent)
+        changed = resolve(
+            spec.settings.replace(**change), base=spec.base, data_kind=spec.found_kind, parent=spec.parent
+        )
         config = changed.config.replace(offload=offload or changed.config.offload)
         workload = _with_same_data(workload_of(changed), run_plan.tightest.workload, "image_max_pixels" in change)
         changed_plan = plan_run(workload, config, [plan.device for plan in run_plan.devices], run_plan.world)

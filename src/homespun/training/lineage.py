@@ -106,6 +106,8 @@ def _has_same_order(spec: JobSpec, files: DataFiles) -> bool:
                 "trained on it, so its place there is lost. To train on the data as it is now, name it in --data."
             )
         return False
+    if spec.data_kind is not parent.data_kind:
+        return False
     changed = [key for key in ORDER_SETTINGS if getattr(spec.config, key) != getattr(parent.config, key)]
     changed += [key for key, digest in digests.items() if digest != parent.manifest.contents.get(key)]
     if changed:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from homespun.backends.objective_work import NEXT_TOKEN_WORK, ObjectiveWork
 from homespun.data.dataset import Dataset
-from homespun.data.kinds import DataKind, kind_named
+from homespun.data.kinds import LABELLED, PAIRS, PREFERRED, DataKind, kind_named
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
 from homespun.model.spec import ModelSpec
@@ -71,7 +71,7 @@ def _not_built(inputs: ObjectiveInputs) -> Objective:
 OBJECTIVES = {
     "sft": ObjectiveEntry(
         title="next-token prediction",
-        data_kinds=("chat", "text"),
+        data_kinds=("chat", "text", "preferred"),
         build=lambda inputs: NextToken(),
         needs_trained_model=False,
     ),
@@ -123,15 +123,21 @@ OBJECTIVES = {
 
 class Choice(NamedTuple):
     objective: str
-    data_kind: DataKind  # as which the objective opens the data
+    found: DataKind  # what the files hold
+    data_kind: DataKind  # as which the objective opens them
     reason: str
 
     def __str__(self) -> str:
-        return f"Objective: {self.objective} ({OBJECTIVES[self.objective].title}), {self.reason}."
+        text = f"Objective: {self.objective} ({OBJECTIVES[self.objective].title}), {self.reason}."
+        if self.data_kind is PREFERRED:
+            return f"{text} Only the chosen or good answers are used."
+        if (self.found, self.data_kind) == (PAIRS, LABELLED):
+            return f"{text} Each pair gives a good and a bad answer."
+        return text
 
 
 def choose(settings: Settings, found: DataKind, inherited: str | None = None) -> Choice:
-    """`found` is the kind of the data, and `inherited` the objective of the run to continue."""
+    """`found` is the kind of the data, and `inherited` the objective of the run to continue, if it is to be kept."""
     objective, reason = _asked_for(settings) or _implied(found, inherited)
     entry = OBJECTIVES[objective]
     refuse_unused(
@@ -144,13 +150,19 @@ def choose(settings: Settings, found: DataKind, inherited: str | None = None) ->
 
     data_kind = _kind_that_reads(entry, found)
     if data_kind is None:
-        needed = " or ".join(kind_named(name).description for name in entry.data_kinds)
+        kinds = [kind_named(name) for name in entry.data_kinds]
+        needed = " or ".join(kind.description for kind in kinds if kind is not PREFERRED)
         default, _ = _implied(found)
         raise InputError(
             f"objective {objective} needs {needed}, and the data holds {found.description}. "
-            f"Give it such data, or train on this with --objective {default}."
+            f"If its columns have other names, give them in --columns. Or train on it with --objective {default}."
         )
-    return Choice(objective, data_kind, reason)
+    return Choice(objective, found, data_kind, reason)
+
+
+def inherited_objective(objective: str, found_before: DataKind, found: DataKind) -> str | None:
+    """A continued run keeps its parent's objective on the same kind of data, and on any that is made for it."""
+    return objective if found is found_before or found.name in OBJECTIVES[objective].data_kinds else None
 
 
 def assumed_data_kind(settings: Settings) -> DataKind | None:
@@ -201,7 +213,7 @@ def _asked_for(settings: Settings) -> tuple[str, str] | None:
 
 
 def _implied(found: DataKind, inherited: str | None = None) -> tuple[str, str]:
-    if inherited and _kind_that_reads(OBJECTIVES[inherited], found):
+    if inherited:
         return inherited, "as in the run that it continues"
     objective = next(name for name, entry in OBJECTIVES.items() if found.name in entry.data_kinds)
     return objective, f"because the data holds {found.description}"

@@ -127,6 +127,10 @@ class Parent:
     def data_kind(self) -> DataKind:
         return kind_named(self.manifest.data_kind)
 
+    @property
+    def found_kind(self) -> DataKind:
+        return kind_named(self.manifest.found_kind)
+
     @cached_property
     def checkpoint(self) -> Checkpoint:
         """Its last whole one, which it will not prune even if it is training."""

@@ -1,5 +1,6 @@
 """The first stage of a run: from the settings that a user gave to a complete config, and the model that it names."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from homespun.data.dataset import FINETUNING_SPLIT, FIRST_SPLIT
-from homespun.data.kinds import CHAT, TEXT, DataKind
+from homespun.data.kinds import CHAT, LABELLED, PAIRS, TEXT, DataKind
 from homespun.data.media import has_images
 from homespun.data.readers.hub import PEEK_TOKENS, is_remote, local_files
 from homespun.data.readers.rows import ReadOptions
@@ -36,6 +37,7 @@ from homespun.training.objective_choice import (
     choose,
     default_length,
     finetuning_pace,
+    inherited_objective,
     own_defaults,
     require_trained_model,
 )
@@ -71,6 +73,11 @@ class JobSpec:
     parent: Parent | None = None  # the run to continue, whose model this is. Then only adapters have a `base`
     lineage: Lineage | None = None  # what a continued run stored when it began, if it is being resumed
     choice: Choice | None = None  # how the command came to its objective
+
+    @property
+    def found_kind(self) -> DataKind:
+        """What the files hold, which the objective may open as another kind."""
+        return self.choice.found if self.choice else self.data_kind
 
     @property
     def changes_objective(self) -> bool:
@@ -137,6 +144,7 @@ def resolve(
     With `demo`, the data is the built-in text. A caller that has any of the other arguments already can pass it.
     """
     _refuse_absurd_sizes(settings)
+    settings = _with_label_column(settings)
     if settings.continue_from:
         return _resolve_continued(settings, parent or Parent.find(settings), base, data_kind)
     architecture = None
@@ -157,6 +165,7 @@ def resolve(
         require_trained_model(choice, settings.model)
     if not data_kind.uses_chat_template:
         refuse_unused(settings, ["chat_template", "train_on"], "the data is plain text")
+    _refuse_train_on(settings, data_kind)
     if base and has_unloaded_tower(base) and _needs_tower(settings, data, val_data, data_kind):
         base = with_tower(base)
 
@@ -200,12 +209,12 @@ def _resolve_continued(
             values["columns"] = parent.columns_for(data)
         reading = settings.replace(columns=values["columns"], objective=values["objective"])
         found = data_kind or _data_kind(data, reading, base)
-        choice = choose(settings, found, parent.config.objective)
+        choice = _continued_choice(settings, parent, found)
         if not val_data and "val_data" not in settings.given:
             values["val_data"] = parent.val_data_for(values["data"], values["columns"], choice.data_kind)
     else:
         values |= _absolute_data(values["data"], values["val_data"])
-        choice = choose(settings, _kind_of_parents_data(settings, parent, values), parent.config.objective)
+        choice = _continued_choice(settings, parent, _kind_of_parents_data(settings, parent, values))
     data_kind = choice.data_kind
     if choice.objective != parent.config.objective:
         values = _with_new_objective(values, settings, choice.objective)
@@ -215,6 +224,7 @@ def _resolve_continued(
         values |= {"chat_template": None, "train_on": "answers"}
     elif not parent.manifest.chat:
         values["chat_template"] = _absolute_paths(settings).get("chat_template", settings.chat_template)
+    _refuse_train_on(settings, data_kind)
     if not parent.model_spec.lora:
         refuse_unused(settings, ["lora_dropout"], "method is full")
     if not parent.model_spec.config.tower:
@@ -231,11 +241,14 @@ def _resolve_continued(
     return JobSpec(settings, config, data_kind, base, None, split_version, parent, choice=choice)
 
 
+def _continued_choice(settings: Settings, parent: Parent, found: DataKind) -> Choice:
+    return choose(settings, found, inherited_objective(parent.config.objective, parent.found_kind, found))
+
+
 def _kind_of_parents_data(settings: Settings, parent: Parent, values: dict[str, Any]) -> DataKind:
-    """Other columns or another objective may make something else of the same files."""
-    is_read_alike = values["columns"] == parent.config.columns and settings.objective in (None, parent.config.objective)
-    if is_read_alike or not values["data"]:
-        return parent.data_kind
+    """Other columns may make something else of the same files."""
+    if values["columns"] == parent.config.columns or not values["data"]:
+        return parent.found_kind
     return _data_kind(values["data"], settings.replace(columns=values["columns"]), base=None)
 
 
@@ -299,6 +312,24 @@ def _data_kind(data: list[str], settings: Settings, base: Pretrained | None) -> 
     if data:
         return choose_kind(data, ReadOptions.of(settings), PEEK_TOKENS)
     return assumed_data_kind(settings) or (CHAT if base else TEXT)  # for the demo, or a plan without data
+
+
+def _with_label_column(settings: Settings) -> Settings:
+    """Whoever asks for KTO has said that a `label` column rates the answers, even where that was in doubt."""
+    if settings.objective == "kto" and settings.data:
+        with contextlib.suppress(InputError):  # if the data is at fault, reading it in earnest says so
+            labelled = settings.replace(columns=[*settings.columns, "label=label"])
+            if (
+                _data_kind(settings.data, settings, None) is CHAT
+                and _data_kind(settings.data, labelled, None) is LABELLED
+            ):
+                return labelled
+    return settings
+
+
+def _refuse_train_on(settings: Settings, data_kind: DataKind) -> None:
+    if data_kind in (PAIRS, LABELLED):
+        refuse_unused(settings, ["train_on"], "a preference is about the last answer")
 
 
 def _needs_tower(settings: Settings, data: list[str], val_data: list[str], data_kind: DataKind) -> bool:

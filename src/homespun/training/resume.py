@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from homespun.data.kinds import kind_named
 from homespun.errors import InputError
 from homespun.loading.sources import left_to_library, library_keys, open_base
 from homespun.model.config import LIBRARY, read_model_config
@@ -57,6 +58,7 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
     return replace(
         spec,
         config=config,
+        data_kind=kind_named(manifest.data_kind),
         base=base,
         architecture=architecture,
         parent=parent,

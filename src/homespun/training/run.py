@@ -126,9 +126,12 @@ class Run(ExitStack):
             return None
         folders = [entry for entry in settings.data if Path(entry).expanduser().is_dir()]
         entries = {*filter(is_remote, settings.data), *(os.path.abspath(Path(entry).expanduser()) for entry in folders)}
+        # A run from before there were objectives took a file's `label` column for an ordinary one.
+        if stored.data_kind_name is None and stored.chat and settings.objective is None:
+            entries.update(os.path.abspath(Path(entry).expanduser()) for entry in settings.data)
         if entries.isdisjoint(stored.settings["data"]):
             return None
-        return kind_named(stored.data_kind)
+        return kind_named(stored.found_kind)
 
     def _manifest(self, job: Job) -> RunManifest:
         model_spec, base = job.workload.model_spec, job.base
@@ -147,4 +150,5 @@ class Run(ExitStack):
             held_out_digests=job.val.digests() if job.holds_out and not self.files.val else [],
             parent=job.lineage,
             data_kind_name=job.data_kind.name,
+            found_kind_name=self.spec.found_kind.name,
         )

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from homespun.data.formats import find_format
+from homespun.data.preferences import preference_problem
 from homespun.data.readers.document_formats import document_blocks
 from homespun.data.readers.rows import UNDECODED, ReadOptions, RowStats, read_rows
+from homespun.data.stored_rows import place
+from homespun.errors import InputError
 
 PIECE_CHARACTERS = 2**15  # A long document is cut into pieces of between once and twice this length.
 # No tokenizer's split rule joins across the space between two words, so a cut there changes no token.
@@ -29,7 +32,10 @@ def read_documents(files: Sequence[Path], options: ReadOptions, row_stats: RowSt
 
 def locate_documents(files: Sequence[Path], options: ReadOptions, row_stats: RowStats) -> Iterator[Document]:
     """A file that is not a table is one document, and so is a row's `text`."""
-    for path, line, fields, _ in read_rows(files, options, row_stats):
+    for row in read_rows(files, options, row_stats):
+        path, line, fields, _ = row
+        if problem := preference_problem(row, options):
+            raise InputError(f"{place(path, line)}: {problem}")
         if fields is None:
             blocks = document_blocks(path, row_stats)
         elif "text" not in fields:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from homespun.data.cells import Fields, cell_text, is_empty, is_null, lowercase_keys
-from homespun.data.columns import flag_that_uses, rename_columns, used_columns
-from homespun.data.formats import COLUMNS, KNOWN_KEYS
-from homespun.data.preferences import preference_problem
+from homespun.data.columns import COLUMNS, flag_that_uses, rename_columns, used_columns
+from homespun.data.formats import KNOWN_KEYS
+from homespun.data.pairs import PAIR_KEYS
 from homespun.data.readers.files import format_of, is_document
 from homespun.data.readers.parquet import typed_rows
 from homespun.data.readers.spreadsheets import spreadsheet_rows
@@ -111,11 +111,8 @@ class RowStats:
 
 
 def read_rows(files: Sequence[Path], options: ReadOptions, row_stats: RowStats) -> Iterator[Row]:
-    """Keys come in lower case, and under Homespun's names where `columns` maps them.
-
-    Preference data is refused even if bad rows are skipped: nothing is wrong with such a row, and all are alike.
-    """
-    known_columns = {*KNOWN_KEYS, *options.columns.values()}
+    """Keys come in lower case, and under Homespun's names where `columns` maps them."""
+    known_columns = {*KNOWN_KEYS, *PAIR_KEYS, *options.columns.values()}
     for path in files:
         if is_document(path):
             row_stats.read += 1
@@ -132,8 +129,6 @@ def read_rows(files: Sequence[Path], options: ReadOptions, row_stats: RowStats) 
             except ValueError as error:
                 row_stats.reject(path, line, str(error))
             else:
-                if problem := preference_problem(fields, options.columns):
-                    raise InputError(f"{place(path, line)}: {problem}.")
                 yield Row(path, line, fields, original=value)
 
 
