@@ -15,6 +15,7 @@ from homespun.data.readers.rows import ReadOptions, RowStats
 from homespun.data.tokenizer_training import byte_tokenizer
 from homespun.errors import HomespunError, InputError
 from homespun.rewards.answers import Answer, generated_answer
+from homespun.rewards.base import Progress
 from homespun.rewards.functions import open_reward
 from homespun.rewards.metrics import choose_metric
 
@@ -31,7 +32,7 @@ def score(reward, rows, texts, template=None, columns=None):
     answers = [generated_answer(text, [7, 8], row, template) for text, row in zip(texts, rows, strict=True)]
     reward = open_reward(reward, "metric")
     reward.check(rows)
-    return reward(rows, answers, step=5)
+    return reward(rows, answers, Progress(5, 10))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_a_function_gets_trls_keywords_and_the_files_own_columns():
     assert given["final_answers"] == ["1", "2", "x"]
     assert given["completion_ids"] == [[7, 8]] * 3
     assert (given["Result"], given["references"]) == ([1, 2, 3], ["1", "2", "3"])
-    assert given["trainer_state"].global_step == 5
+    assert (given["trainer_state"].global_step, given["trainer_state"].max_steps) == (5, 10)
 
 
 def test_one_of_trls_own_functions_scores_chats():

@@ -10,6 +10,7 @@ from homespun.compat.translation import Translation
 from homespun.data.in_memory import holds_rows, refuse_texts, store_rows
 from homespun.data.stored_rows import DATA_SETTINGS, with_copies_in
 from homespun.errors import InputError
+from homespun.rewards.entries import as_entries
 from homespun.settings.schema import LENGTH_SETTINGS, Settings
 from homespun.settings.validation import validate_settings
 from homespun.settings.yaml_files import read_yaml
@@ -30,6 +31,8 @@ def read_settings(values: Mapping[str, Any], planning: bool = False, hardware: s
     """
     flags = mlx_lm.from_flags({key: value for key, value in values.items() if value is not None})
     in_memory = _set_rows_aside(flags)
+    if "reward" in flags:
+        flags["reward"] = as_entries(flags["reward"])
     config = flags.pop("config", None)
     from_file = {} if config is None else read_config(Path(config), flags, planning)
     if hardware and from_file.get("device") not in (None, "auto", "mps"):  # A plan for a Mac can be one for MPS.

@@ -1,4 +1,4 @@
-"""The three ways in which a command ends early."""
+"""The ways in which a command ends early."""
 
 import difflib
 import traceback
@@ -23,6 +23,10 @@ class InputError(HomespunError, ValueError):
     """Bad input or a refusal, found before any work."""
 
     status = 2
+
+
+class RewardError(HomespunError):
+    """A user's reward function failed. In a cluster, every process raises it."""
 
 
 class Stopped(KeyboardInterrupt):

@@ -18,7 +18,7 @@ from homespun.comparing.results import Comparison, ModelResult
 from homespun.comparing.statistics import interval
 from homespun.data.dataset import Dataset
 from homespun.errors import HomespunError, InputError
-from homespun.rewards.base import Reward, Rewards
+from homespun.rewards.base import Progress, Reward, Rewards
 from homespun.settings.schema import Settings
 from homespun.units import counted
 
@@ -84,9 +84,10 @@ def _compare_answers(
     seen = {contender: find_seen_rows(contender, data.rows) for contender in general}
     measured: dict[Contender, Measured] = {}
     rewards: dict[Contender, Rewards] = {}
+    max_steps = max(contender.step or 1 for contender in general)
     for contender, text in general.items():
         measured[contender] = measure(contender, data, text, settings, max_tokens)
-        rewards[contender] = metric(data.rows, measured[contender].answers, contender.step or 0)
+        rewards[contender] = metric(data.rows, measured[contender].answers, Progress(contender.step or 0, max_steps))
     write_answers(path, data.rows, measured, rewards, seen)
 
     kept = _scored_for_all(data, list(rewards.values()), metric)

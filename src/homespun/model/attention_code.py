@@ -31,10 +31,14 @@ def trust(source: str) -> None:
     marker.touch()
 
 
+def is_trusted(source: str) -> bool:
+    return _trust_marker(source).exists()
+
+
 @cache
 def functions_in(source: str) -> dict[str, Callable[..., Any]]:
     """Runs the source if it is trusted, and returns the functions that it defines."""
-    if not _trust_marker(source).exists():
+    if not is_trusted(source):
         raise InputError(
             "This model's attention is Python code that you have not run on this machine before. Read `code` in its "
             "run.json, and then pass --trust-remote-code."

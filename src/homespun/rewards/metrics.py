@@ -10,7 +10,7 @@ from typing import Any
 from homespun.data.prompts import PromptRow
 from homespun.errors import InputError
 from homespun.rewards.answers import Answer, reference_answer
-from homespun.rewards.base import Rewards
+from homespun.rewards.base import Progress, Rewards
 
 # A minus sign right after a word or a bracket is a hyphen or a subtraction.
 NUMBER = re.compile(
@@ -42,7 +42,7 @@ class Metric:
             if not reference.calls and not self.can_parse(reference.text):
                 raise InputError(
                     f"{row.place}: the metric `{self.name}` cannot read the reference answer {reference.text!r:.80}. "
-                    "Fix the row, or use another --metric."
+                    "Fix the row, or use another --metric or --reward."
                 )
 
     def can_parse(self, text: str) -> bool:
@@ -52,7 +52,7 @@ class Metric:
             return False
         return True
 
-    def __call__(self, rows: Sequence[PromptRow], answers: Sequence[Answer], step: int = 0) -> Rewards:
+    def __call__(self, rows: Sequence[PromptRow], answers: Sequence[Answer], progress: Progress) -> Rewards:
         return Rewards([float(self._is_right(answer, row)) for row, answer in zip(rows, answers, strict=True)])
 
     def _is_right(self, answer: Answer, row: PromptRow) -> bool:

@@ -9,8 +9,10 @@ from typing import Any, TypedDict
 from homespun.backends.device_choice import usable_device
 from homespun.cluster.supervisor import Supervisor
 from homespun.cluster.topology import Topology, choose_transport
+from homespun.errors import InputError
 from homespun.planning.budget import local_devices
 from homespun.planning.planner import World
+from homespun.rewards.entries import is_python_function
 from homespun.runs.folder import RUNS
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import PLACEMENT_SETTINGS, Settings
@@ -35,6 +37,11 @@ class WorkerPayload(TypedDict):
 
 
 def train_on_cluster(settings: Settings, topology: Topology) -> Generator[StepEvent]:
+    if any(map(is_python_function, settings.reward)):
+        raise InputError(
+            "Each device trains in a process of its own, which cannot call a function of this one. "
+            'Put the function in a file, and pass reward="FILE.py:NAME".'
+        )
     devices = local_devices(settings, topology)
     with (
         Supervisor(topology, devices, settings.peer_timeout, settings.restarts) as supervisor,

@@ -19,6 +19,7 @@ from homespun.settings.presets import FINETUNING_BATCH_SIZE, finetuning_lr
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings, flag, sections
 from homespun.training.checks import refuse_unused
+from homespun.training.grpo_setup import build_grpo
 
 # Each objective uses some of these, and refuses the others.
 OBJECTIVE_SETTINGS = tuple(name for name in sections()["Objective"] if name != "objective")
@@ -106,10 +107,20 @@ OBJECTIVES = {
     "grpo": ObjectiveEntry(
         work=_grpo_work,
         title="group relative policy optimization",
-        data_kinds=("chat",),
-        build=_not_built,
-        settings={"reward": [], "beta": 0.0, "group_size": 8, "max_new_tokens": 256, "temperature": 1.0},
+        data_kinds=("prompts",),
+        build=lambda inputs: build_grpo(inputs.config, inputs.tokenizer, inputs.train, inputs.val, inputs.steps),
+        settings={
+            "reward": [],
+            "reward_weights": [],
+            "reward_timeout": 300.0,
+            "beta": 0.0,
+            "group_size": 8,
+            "max_new_tokens": 256,
+            "temperature": 1.0,
+        },
         requires="reward",
+        lr_scale=0.1,
+        length={"steps": 200},
     ),
     "distill": ObjectiveEntry(
         title="distillation",
