@@ -81,6 +81,8 @@ ELSEWHERE = {
     "quant_bits train_on chat_template": "each_adapter_setting_has_an_effect",
     "objective beta reward group_size max_new_tokens temperature teacher": "an_objective_refuses_the_others_settings",
     "nll_weight simpo_gamma desirable_weight undesirable_weight": "loss_and_gradient_are_trls",
+    "reward_weights": "loss_and_gradient_are_those_of_trls_grpo",
+    "reward_timeout": "a_reward_that_fails_stops_the_run_which_goes_on_once_it_is_mended",
     "method": "a_taught_fact_survives_every_export",
     "adapter": "starts_from_an_adapter_of_peft_or_mlx_lm",
     "image_max_pixels": "larger_images_cost_more_and_a_7b_model_fits_24_gb",

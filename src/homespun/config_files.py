@@ -10,7 +10,7 @@ from homespun.compat.translation import Translation
 from homespun.data.in_memory import holds_rows, refuse_texts, store_rows
 from homespun.data.stored_rows import DATA_SETTINGS, with_copies_in
 from homespun.errors import InputError
-from homespun.rewards.entries import as_entries
+from homespun.rewards.entries import as_entries, trust_files
 from homespun.settings.schema import LENGTH_SETTINGS, Settings
 from homespun.settings.validation import validate_settings
 from homespun.settings.yaml_files import read_yaml
@@ -42,6 +42,8 @@ def read_settings(values: Mapping[str, Any], planning: bool = False, hardware: s
             from_file = {key: value for key, value in from_file.items() if key not in group}
     settings = validate_settings(from_file | flags, file=config, in_file=from_file.keys() - flags.keys())
     stored = {key: store_rows(rows, key, settings.max_rows, settings.skip_bad_rows) for key, rows in in_memory.items()}
+    if settings.reward:
+        settings = settings.replace(reward=trust_files(settings.reward))
     return settings.replace(**stored)
 
 

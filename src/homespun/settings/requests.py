@@ -28,6 +28,7 @@ class PythonRequest(Request):
         "data", "It may also be rows in memory: a list of dicts, a data frame, a Dataset, or a list of these."
     )
     val_data: Any = _widened("val_data", "It may also be rows in memory.")
+    reward: Any = _widened("reward", "On one device, each may also be the function itself.")
 
 
 class TrainRequest(PythonRequest):

@@ -14,6 +14,7 @@ from homespun.settings.value_types import (
     BytesOrZero,
     CommaList,
     Count,
+    Numbers,
     PositiveNumbers,
     TextList,
     Trackers,
@@ -69,6 +70,7 @@ REPORTING_SETTINGS = (
     "save_every",
     "sample_prompts",
     "peer_timeout",
+    "reward_timeout",
     "restarts",
     "profile",
     "track",
@@ -222,8 +224,14 @@ class Settings(BaseModel):
     reward: CommaList = setting(
         [], "GRPO's reward functions: exact, contains, number, json, or FILE.py:NAME with TRL's reward signature."
     )
+    reward_weights: Numbers = setting([], "A weight for each entry of reward. By default each has the weight 1.")
+    reward_timeout: float = setting(
+        300.0, "The seconds that a reward function may take for a step's or a validation's answers.", gt=0
+    )
     group_size: int | None = derived("The number of answers that GRPO samples for each prompt. Default: 8.", ge=2)
-    max_new_tokens: int | None = derived("The most tokens in an answer that is sampled for training.", gt=0)
+    max_new_tokens: int | None = derived(
+        "The most tokens in an answer that is sampled for training. Default: 256.", gt=0
+    )
     temperature: float | None = derived("The temperature at which answers are sampled for training. Default: 1.", gt=0)
     teacher: str | None = setting(None, "The model to distill from: a Hugging Face id, a folder or one of your runs.")
 

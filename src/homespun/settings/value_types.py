@@ -53,6 +53,7 @@ def native_path(path: str) -> str:
 
 TextList = Annotated[list[str], BeforeValidator(_as_list)]
 CommaList = Annotated[list[str], BeforeValidator(split_commas)]
+Numbers = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(split_commas)]
 PositiveNumbers = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(split_commas)]
 Trackers = Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(split_commas)]
 Count = Annotated[int, BeforeValidator(parse_count)]

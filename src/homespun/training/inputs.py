@@ -19,6 +19,7 @@ from homespun.data.readers.rows import ReadOptions
 from homespun.data.selection import Selection, require_files, select_files
 from homespun.data.selection_report import report_files
 from homespun.loading.adapters import Adapter
+from homespun.rewards.entries import entries_digest
 from homespun.storage.files import fingerprint
 from homespun.training.resolve import JobSpec, split_folder
 
@@ -110,6 +111,8 @@ def input_digests(spec: JobSpec, files: DataFiles) -> dict[str, str]:
     if spec.architecture:
         digests["model"] = fingerprint(spec.architecture.hf_config)
     digests |= data_digests(spec, files)
+    if config.reward:
+        digests["reward"] = entries_digest(config.reward)
     if spec.parent:  # its folder holds all that came of the other inputs, so they may be gone
         return digests | {"continue_from": spec.parent.key}
     digests["tokenizer"] = spec.named_tokenizer.key if spec.named_tokenizer else ""

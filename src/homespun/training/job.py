@@ -167,7 +167,7 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         data_kind=spec.data_kind,
         train=train,
         val=val,
-        objective=choose_objective(ObjectiveInputs(config, model_spec, tokenizer, train, val)),
+        objective=choose_objective(ObjectiveInputs(config, model_spec, tokenizer, train, val, workload.steps)),
         workload=workload,
         holds_out=holds_out,
         split_version=spec.split_version,

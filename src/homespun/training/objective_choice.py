@@ -33,6 +33,7 @@ class ObjectiveInputs(NamedTuple):
     tokenizer: Tokenizer
     train: Dataset
     val: Dataset
+    steps: int | None  # None if the run's length is in minutes
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from homespun.backends.engine import optimizer_state_names
 from homespun.cluster.parallel import Parallel
 from homespun.data.batching import Example, split_micro_batches
-from homespun.errors import HomespunError, Stopped
+from homespun.errors import HomespunError, RewardError, Stopped
 from homespun.optim.rules import Rates
 from homespun.planning.planner import execution_to_json
 from homespun.runs.checkpoints import OPTIMIZER, OUTER, WEIGHTS
@@ -102,6 +102,10 @@ class Trainer:
         except Stopped:
             self.save_checkpoint()
             raise
+        except RewardError as error:
+            self.save_checkpoint()
+            self.parallel.all_gather(0)  # the first process to fail ends the others, which may still be saving
+            raise RewardError(f"{error} {self._what_is_saved()} Mend it, and the same command goes on.") from error
         except OutOfMemory:
             if self.parallel.size == 1:  # saving takes every process, and the others do not know of this error
                 self.save_checkpoint()

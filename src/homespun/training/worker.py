@@ -30,6 +30,7 @@ SAID_BY_ALL = (
     "homespun.cluster",
     "homespun.objectives.kto",
     "homespun.objectives.reference",
+    "homespun.objectives.grpo",
     "homespun.training.outcome",
     "homespun.training.startup",
     "homespun.training.trainer",
