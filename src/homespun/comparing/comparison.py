@@ -36,6 +36,8 @@ def compare_runs(
     """The first of `runs` gives the defaults: the held-out rows, the columns, and how the loss is computed."""
     contenders = with_bases(runs)
     first = next((run for run in runs if run.folder), runs[0])
+    for contender in contenders:
+        contender.answers_freely = bool(first.max_new_tokens)
     needs_references = metric is None or metric.needs_references
     if settings.data:
         data = read_given(settings, first, needs_references)
@@ -48,9 +50,9 @@ def compare_runs(
     general = {contender: open_general_text(general_files, contender, seq_len) for contender in contenders}
     if data.rows:
         data = replace(data, rows=askable_rows(data.rows, contenders))
-        metric = metric or default_metric(data.rows)
+        metric = metric or default_metric(data.rows, first)
         metric.check(data.rows)
-        max_tokens = max_tokens or default_max_tokens(data.rows, contenders, metric)
+        max_tokens = max_tokens or first.max_new_tokens or default_max_tokens(data.rows, contenders, metric)
         path = answers_path(out_path, first, [*data.files, *general_files])
         return _compare_answers(runs, general, data, settings, metric, max_tokens, path)
 

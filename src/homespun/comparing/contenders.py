@@ -23,6 +23,7 @@ class Contender:
     folder: RunFolder | None  # if the model is a run
     text_tokenizer: Tokenizer  # a run has its base's, as training on chats may change which token ends a text
     base: "Contender | None" = None
+    answers_freely: bool = False  # whether it is compared with a run that trained on its own answers
     tuned_seq_len: int = 0  # of a base: the longest at which one of the runs was tuned from it
 
     @cached_property
@@ -37,6 +38,11 @@ class Contender:
     @cached_property
     def trained_on_chats(self) -> bool:
         return self.folder is not None and self.folder.manifest().chat
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        """Of a run that trained on its own answers."""
+        return self.trained_with.get("max_new_tokens")
 
     @property
     def trained_seq_len(self) -> int:

@@ -89,8 +89,9 @@ def model_for(contender: Contender, rows: Sequence[PromptRow]) -> Pretrained:
 
 def prompt_for(contender: Contender, row: PromptRow) -> Chat:
     """A run's prompt is as in training. Any other model is told to think just if the reference does, as it would
-    otherwise be cut off in a thought that the run was taught to leave out."""
-    if row.reference is None:
+    otherwise be cut off in a thought that the run was taught to leave out. A run that trained on its own answers
+    never saw a reference, so beside it no prompt depends on one."""
+    if row.reference is None or contender.answers_freely:
         return row.prompt
     replies = contender.template.replies_for(row.prompt)
     if contender.trained_on_chats:

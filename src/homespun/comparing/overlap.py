@@ -36,6 +36,7 @@ def find_seen_rows(contender: Contender, rows: Sequence[PromptRow]) -> set[int]:
             continue
         try:
             for row in _trained_rows(folder):
+                found |= wanted & _keys(row, len(row.prompt.messages))  # it may have no answer but the model's own
                 for turn, message in enumerate(row.chat.messages):
                     if message["role"] == "assistant":
                         found |= wanted & _keys(row, turn)

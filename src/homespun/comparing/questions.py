@@ -11,7 +11,7 @@ from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
 from homespun.rewards.answers import reference_answer
 from homespun.rewards.base import Reward
-from homespun.rewards.metrics import choose_metric
+from homespun.rewards.metrics import METRICS, choose_metric
 from homespun.units import counted
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,17 @@ FREE_FORM_TOKENS = 256  # where an answer may work its way to the result
 WHOLE_ANSWER_METRICS = ("exact", "json")  # an answer that is much longer than its reference is wrong anyway
 
 
-def default_metric(rows: Sequence[PromptRow]) -> Reward:
+def default_metric(rows: Sequence[PromptRow], run: Contender) -> Reward:
+    """A run's own reward function is code, which runs only if the command names it."""
+    rewards = run.trained_with.get("reward", [])
+    weights = dict(zip(rewards, run.trained_with.get("reward_weights") or [1] * len(rewards), strict=True))
+    if built_in := [name for name in rewards if name in METRICS and weights[name] > 0]:
+        name = max(built_in, key=weights.__getitem__)
+        log.info("Scoring with --metric %s, which is a reward of %s.", name, run.name)
+        return METRICS[name]
+    if rewards:
+        log.info("To score with a function that %s was rewarded by, name it in --metric.", run.name)
+
     references = [reference_answer(row.reference) for row in rows if row.reference]
     metric, reason = choose_metric(references)
     log.info("Scoring with --metric %s, as %s.", metric.name, reason)

@@ -69,6 +69,9 @@ class RunFolder:
         manifest = RunManifest.from_json(read_record(self.path / "run.json"))
         return replace(manifest, settings=with_copies_in(self.path, manifest.settings))
 
+    def write_manifest(self, manifest: RunManifest) -> None:
+        write_record(self.path / "run.json", manifest.to_json())
+
     def tokenizer(self) -> Tokenizer:
         """Without its config a tokenizer still opens, but with another template, so the files are checked."""
         folder = self.path / "tokenizer"

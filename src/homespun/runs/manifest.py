@@ -1,4 +1,4 @@
-"""run.json, which says what a run is. It is written once, and a resume must agree with it."""
+"""run.json, which says what a run is. A resume must agree with it. Only a reward that failed may be replaced."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -41,6 +41,7 @@ class RunManifest:
     parent: Lineage | None = None
     data_kind_name: str | None = None  # as which kind the data was opened. Older runs had only chats and text
     found_kind_name: str | None = None  # what its files held, such as pairs that were opened as labelled answers
+    reward_failed_at: int | None = None  # the step after which a reward last failed
 
     @property
     def data_kind(self) -> str:
@@ -65,6 +66,7 @@ class RunManifest:
             "split_version": self.split_version,
             "val_examples": self.val_examples,
             "held_out_digests": self.held_out_digests,
+            "reward_failed_at": self.reward_failed_at,
             "parent": asdict(self.parent) if self.parent else None,
             "data_kind": self.data_kind_name,
             "found_kind": self.found_kind_name,
@@ -88,6 +90,7 @@ class RunManifest:
             split_version=record.get("split_version", FIRST_SPLIT),
             val_examples=record.get("val_examples"),
             held_out_digests=record.get("held_out_digests", []),
+            reward_failed_at=record.get("reward_failed_at"),
             parent=Lineage(**record["parent"]) if record.get("parent") else None,
             data_kind_name=record.get("data_kind"),
             found_kind_name=record.get("found_kind"),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from homespun.data.dataset import FINETUNING_SPLIT, FIRST_SPLIT
-from homespun.data.kinds import CHAT, LABELLED, PAIRS, TEXT, DataKind
+from homespun.data.kinds import CHAT, LABELLED, PAIRS, PROMPTS, TEXT, DataKind
 from homespun.data.media import has_images
 from homespun.data.readers.hub import PEEK_TOKENS, is_remote, local_files
 from homespun.data.readers.rows import ReadOptions
@@ -330,6 +330,8 @@ def _with_label_column(settings: Settings) -> Settings:
 def _refuse_train_on(settings: Settings, data_kind: DataKind) -> None:
     if data_kind in (PAIRS, LABELLED):
         refuse_unused(settings, ["train_on"], "a preference is about the last answer")
+    if data_kind is PROMPTS:
+        refuse_unused(settings, ["train_on"], "only the model's own answers are trained on")
 
 
 def _needs_tower(settings: Settings, data: list[str], val_data: list[str], data_kind: DataKind) -> bool:

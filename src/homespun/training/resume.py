@@ -1,5 +1,6 @@
 """Deciding whether a command continues a stored run, and with which config."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,15 @@ from homespun.data.kinds import kind_named
 from homespun.errors import InputError
 from homespun.loading.sources import left_to_library, library_keys, open_base
 from homespun.model.config import LIBRARY, read_model_config
+from homespun.rewards.entries import is_python_function
 from homespun.runs.folder import RunFolder
+from homespun.runs.manifest import RunManifest
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS, PER_COMMAND_SETTINGS, PLACEMENT_SETTINGS, REPORTING_SETTINGS
 from homespun.training.parent import continue_command
 from homespun.training.resolve import JobSpec
+
+log = logging.getLogger(__name__)
 
 # These say where and how fast a run goes, and not what it computes.
 MAY_CHANGE = ("name", *PLACEMENT_SETTINGS, *REPORTING_SETTINGS, *PER_COMMAND_SETTINGS)
@@ -36,15 +41,20 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
     # Inputs are compared by content, so they may move. Older runs have no digest of their adapter, only its path.
     by_content = [key for key in digests if key != "adapter" or key in manifest.contents]
     changes = _changed_settings(spec, stored, {*spec.settings.given, *manifest.given} - {*MAY_CHANGE, *by_content})
-    for key in by_content:
-        if digests[key] != manifest.contents.get(key):
-            changes.append(f"the content of {key} has changed")
+    changed_inputs = [key for key in by_content if digests[key] != manifest.contents.get(key)]
+    is_mended = "reward" in changed_inputs and _stopped_at_failed_reward(manifest, folder)
+    changes += [f"the content of {key} has changed" for key in changed_inputs if not (is_mended and key == "reward")]
     if changes:
         raise InputError(
             f"{folder.path} holds a different run: {'; '.join(changes)}. "
             "Undo that to resume it, give this run another --name, or pass --overwrite to move the old one aside."
-            + _how_to_go_on(spec, stored, digests["data"] != manifest.contents["data"], folder)
+            + _how_to_go_on(spec, stored, changed_inputs, folder)
         )
+    if is_mended:
+        log.info("The reward has changed since it failed. The run goes on with the new one.")
+        settings = manifest.settings | {"reward": spec.config.reward}
+        contents = manifest.contents | {"reward": digests["reward"]}
+        folder.write_manifest(replace(manifest, settings=settings, contents=contents))
 
     config = stored.replace(**{key: getattr(spec.config, key) for key in (*MAY_CHANGE, *by_content)})
     architecture = spec.architecture
@@ -67,9 +77,18 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
     )
 
 
-def _how_to_go_on(spec: JobSpec, stored: RunConfig, has_new_data: bool, folder: RunFolder) -> str:
-    """A user who asks for another length or other data probably wants to train the run further."""
-    flags: dict[str, Any] = {"data": spec.settings.data} if has_new_data and spec.settings.data else {}
+def _stopped_at_failed_reward(manifest: RunManifest, folder: RunFolder) -> bool:
+    if manifest.reward_failed_at is None:
+        return False
+    last = folder.checkpoints.last()
+    return last is None or (last.state.step <= manifest.reward_failed_at and not last.state.complete)
+
+
+def _how_to_go_on(spec: JobSpec, stored: RunConfig, changed_inputs: list[str], folder: RunFolder) -> str:
+    """A user who asks for another length, data or reward probably wants to train the run further."""
+    flags: dict[str, Any] = {"data": spec.settings.data} if "data" in changed_inputs and spec.settings.data else {}
+    if "reward" in changed_inputs and not any(map(is_python_function, spec.config.reward)):
+        flags["reward"] = spec.config.reward
     checkpoints = folder.checkpoints.paths()
     for key in LENGTH_SETTINGS:
         before, now = getattr(stored, key), getattr(spec.settings, key)

@@ -5,7 +5,7 @@ import math
 import shutil
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from homespun.backends.engine import optimizer_state_names
@@ -104,6 +104,9 @@ class Trainer:
             raise
         except RewardError as error:
             self.save_checkpoint()
+            if self.recorder:
+                folder = self.recorder.folder
+                folder.write_manifest(replace(folder.manifest(), reward_failed_at=state.step))
             self.parallel.all_gather(0)  # the first process to fail ends the others, which may still be saving
             raise RewardError(f"{error} {self._what_is_saved()} Mend it, and the same command goes on.") from error
         except OutOfMemory:
