@@ -41,11 +41,13 @@ def from_shared(view: Array) -> mx.array:
 
 
 def packed_lengths(batch: Batch) -> tuple[int, ...]:
-    """Sequences of different lengths share one row. Where all have one length, each is a row, and this is empty."""
-    return batch.lengths if len(set(batch.lengths)) > 1 else ()
+    """Sequences that differ in length or share prefixes lie in one row. Otherwise each is a row, and this is empty."""
+    return batch.lengths if batch.shared or len(set(batch.lengths)) > 1 else ()
 
 
 def as_rows(batch: Batch, per_token: Array) -> mx.array:
-    """From (tokens,) to (rows, length)."""
+    """From (tokens,) to (rows, length), without the tokens that repeat a shared prefix."""
+    if distinct := batch.distinct_tokens():
+        return mx.array(per_token[None, distinct.indices])
     rows = 1 if packed_lengths(batch) else len(batch.lengths)
     return mx.array(per_token.reshape(rows, -1))

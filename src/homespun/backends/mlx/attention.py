@@ -115,7 +115,9 @@ class Attention:
         else:  # rotating where each sequence has its own row saves gathering them twice
             unrotated = positions
         if blockwise:  # its mask keeps the sequences apart
-            attended = blockwise(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), bias_table).swapaxes(1, 2)
+            whole = (sequences.whole(array, blockwise.mask.rows) for array in (q, k, v))
+            whole_q, whole_k, whole_v = _heads_first(*whole)
+            attended = sequences.computed(blockwise(whole_q, whole_k, whole_v, bias_table).swapaxes(1, 2))
         else:
             attended = sequences.apply(partial(self._causal_attention, positions=unrotated), q, k, v)
         if images:

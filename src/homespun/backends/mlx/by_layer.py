@@ -6,20 +6,21 @@ write what the unit before left for later, and read what the unit after needs.
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.mlx.checkpointing import Tree, leaves, recording, replaying, vjp
 from homespun.backends.mlx.decoder import LOOKED_UP, Decoder, DecoderPass
-from homespun.backends.mlx.gradients import MicroBatch
-from homespun.backends.mlx.linear import for_many_products, matmul
-from homespun.backends.mlx.loss import chunked_loss, chunked_scores
-from homespun.backends.mlx.model import Weights, add_by_name
-from homespun.backends.mlx.slab_loss import OnlineSoftmax
+from homespun.backends.mlx.linear import Module, for_many_products, matmul
+from homespun.backends.mlx.loss import HeadLoss, Scores, chunked_loss, chunked_scores, loss_before_weights
+from homespun.backends.mlx.micro_batch import MicroBatch, Weigh
+from homespun.backends.mlx.model import ModelOutput, Weights, add_by_name
+from homespun.backends.mlx.slab_loss import OnlineSoftmax, SoftGradient
 from homespun.backends.mlx.stash import Stash, Stashed
 from homespun.backends.mlx.streaming import StreamedWeights
+from homespun.backends.mlx.top_tokens import TopTokens
 from homespun.model.spec import by_module
 from homespun.model.tensors import decoder_layer_index
 from homespun.offload.config import HEAD_POSITIONS
@@ -43,6 +44,10 @@ class Keys(NamedTuple):
     @property
     def backward_inputs(self) -> list[Hashable]:
         return [*self.inputs, self.kept, *map(_grad_of, (self.output, self.own_kv, self.shared))]
+
+
+class SlabReader(Protocol):
+    def add_slab(self, first_id: int, slab: Module) -> Tree: ...
 
 
 class ByLayer:
@@ -83,13 +88,13 @@ class ByLayer:
             prefetched = upcoming.inputs if upcoming else []
             self._run(*self._layer_forward(index, batch, streamed, training), prefetched=prefetched)
 
-    def accumulate(self, batches: Sequence[MicroBatch], grads: Weights) -> mx.array:
+    def accumulate(self, batches: Sequence[MicroBatch], weighs: Sequence[Weigh | None], grads: Weights) -> mx.array:
         """Adds the micro-batches' gradients to `grads`, where a missing sum counts as 0. Returns their loss."""
         self.forward(training=True)
-        for batch, softmax in self._softmaxes(batches, training=True):
+        for batch, streamed_loss in self._streamed_losses(batches, weighs):
             next_x = self._keys(self.end, batch + 1).x
-            self._run(*self._head_backward(batch, batches[batch], softmax, grads), prefetched=[next_x])
-            del softmax
+            self._run(*self._head_backward(batch, batches[batch], weighs[batch], streamed_loss, grads), [next_x])
+            del streamed_loss
 
         for index, batch, streamed, upcoming in self._units(range(self.model_spec.first_trained, self.end)[::-1]):
             prefetched = upcoming.backward_inputs if upcoming else []
@@ -101,22 +106,34 @@ class ByLayer:
         self.wait()
         return self.loss
 
-    def scores(self, batches: Sequence[MicroBatch]) -> list[mx.array]:
-        """`loss.chunked_scores` of each micro-batch."""
+    def scores(self, batches: Sequence[MicroBatch]) -> list[Scores]:
         self.forward()
         scores = []
-        for batch, softmax in self._softmaxes(batches, training=False):
-            if softmax:
-                scores.append(softmax.scores())
-                continue
-            [x] = self.stash.pop(self._keys(self.end, batch).x)
-            output = self.decoder.output(self.weights[None], x, batches[batch]["positions"])
-            scores.append(chunked_scores(output, batches[batch]["targets"], self.execution.loss_chunk))
+        if self.streamed.slabs:
+            for group in _head_groups(batches):
+                softmaxes = [self._empty_softmax(batch, batches[batch], training=False) for batch in group]
+                self._read_head(softmaxes)
+                scores += [softmax.scores() for softmax in softmaxes]
+            return scores
+        for batch, micro_batch in enumerate(batches):
+            output = self.passes[batch].output(self.weights[None], self._pop_last(batch), micro_batch["positions"])
+            scores.append(chunked_scores(output, micro_batch, self.execution.loss_chunk))
         return scores
+
+    def top_tokens(self, positions: mx.array, k: int) -> TopTokens:
+        """For a pass of one micro-batch."""
+        self.forward()
+        hidden = self.passes[0].hidden(self.weights[None], self._pop_last(0), positions)
+        top = TopTokens(hidden, self.model_spec.config.logit_soft_cap, self.execution.loss_chunk, k)
+        if self.streamed.slabs:
+            self._read_head([top])
+        else:
+            top.add_slab(0, self.decoder.head_for_loss(self.weights[None]))
+        return top
 
     def last_outputs(self) -> list[mx.array]:
         """After `forward`, the last layer's residual stream for each micro-batch."""
-        return [self.stash.pop(self._keys(self.end, batch).x)[0] for batch in range(len(self.passes))]
+        return [self._pop_last(batch) for batch in range(len(self.passes))]
 
     def logits(self, x: mx.array) -> mx.array:
         """From some tokens of that, (tokens, width), to their logits before the soft cap."""
@@ -230,63 +247,96 @@ class ByLayer:
         _, layers = by_module(self.weights[index] | weights, self.model_spec.config)
         return self.passes[batch].layer(index, layers[index], x[0], shared, *per_layer_input)
 
-    def _softmaxes(self, batches: Sequence[MicroBatch], training: bool) -> Iterator[tuple[int, OnlineSoftmax | None]]:
-        """Each micro-batch with its softmax over a streamed head, or with None if the head is in memory."""
-        if not self.streamed.slabs:
-            yield from dict.fromkeys(range(len(batches))).items()
-            return
-        width = self.model_spec.config.width
-        for group in groups_within(range(len(batches)), lambda batch: len(batches[batch]["positions"]), HEAD_POSITIONS):
-            softmaxes = {batch: self._empty_softmax(batch, batches[batch], training) for batch in group}
-            for ids, stored in self.streamed.by_slab(self.wait, training and group[-1] == len(batches) - 1):
-                slab = for_many_products(stored, width, self.decoder.dtype)
-                for batch in group:
-                    self._run({}, softmaxes[batch].add_slab(ids, slab))
-                del slab  # or its dequantized copy would outlive the last slab
-            for batch in group:
-                yield batch, softmaxes.pop(batch)
+    # The head.
+
+    def _pop_last(self, batch: int) -> mx.array:
+        [x] = self.stash.pop(self._keys(self.end, batch).x)
+        return x
+
+    def _read_head(self, readers: Sequence[SlabReader], backward_follows: bool = False) -> None:
+        for ids, stored in self.streamed.by_slab(self.wait, backward_follows):
+            slab = for_many_products(stored, self.model_spec.config.width, self.decoder.dtype)
+            for reader in readers:
+                self._run({}, reader.add_slab(ids.start, slab))
+            del slab  # or its dequantized copy would outlive the last slab
 
     def _empty_softmax(self, batch: int, micro_batch: MicroBatch, training: bool) -> OnlineSoftmax:
         read = self.stash.get if training else self.stash.pop
         [x] = read(self._keys(self.end, batch).x)
-        hidden = self.decoder.final_norm(self.weights[None], x).flatten(0, 1)[micro_batch["positions"]]
+        hidden = self.passes[batch].hidden(self.weights[None], x, micro_batch["positions"])
         self._run({}, hidden)
         softcap = self.model_spec.config.logit_soft_cap
-        return OnlineSoftmax(hidden, micro_batch["targets"], softcap, self.execution.loss_chunk, training)
+        return OnlineSoftmax(hidden, micro_batch, softcap, self.execution.loss_chunk, training)
+
+    def _streamed_losses(
+        self, batches: Sequence[MicroBatch], weighs: Sequence[Weigh | None]
+    ) -> Iterator[tuple[int, HeadLoss | None]]:
+        """Each micro-batch with its loss under a streamed head, or with None if the head is in memory."""
+        if not self.streamed.slabs:
+            yield from dict.fromkeys(range(len(batches))).items()
+            return
+        for group in _head_groups(batches):
+            is_last = group[-1] == len(batches) - 1
+            soft = [batch for batch in group if batches[batch]["soft_ids"] is not None]
+            softmaxes = {batch: self._empty_softmax(batch, batches[batch], training=True) for batch in group}
+            self._read_head(list(softmaxes.values()), backward_follows=is_last and not soft)
+            for batch in group:
+                if weigh := weighs[batch]:
+                    weigh(softmaxes[batch].scores().cross_entropies)
+            gradients = {batch: SoftGradient(softmaxes[batch], batches[batch]["grad_weights"]) for batch in soft}
+            if gradients:
+                self._read_head(list(gradients.values()), backward_follows=is_last)
+            for batch in group:
+                yield batch, self._streamed_loss(batches[batch], softmaxes.pop(batch), gradients.pop(batch, None))
+
+    def _streamed_loss(self, batch: MicroBatch, softmax: OnlineSoftmax, soft: SoftGradient | None) -> HeadLoss:
+        loss = (softmax.scores().cross_entropies * batch["loss_weights"]).sum()
+        if soft:
+            return HeadLoss(loss, soft.hidden_grad(), None)
+        target_rows = self.streamed.rows(self.model_spec.head, batch["targets"])
+        return HeadLoss(loss, softmax.hidden_grad(target_rows, batch["grad_weights"]), None)
+
+    def _resident_loss(
+        self, output: ModelOutput, batch: MicroBatch, weigh: Weigh | None, head_grad: mx.array | None
+    ) -> HeadLoss:
+        if weigh is None:
+            return chunked_loss(output, batch, head_grad, self.execution.loss_chunk)
+        result, evaluate_cross_entropies = loss_before_weights(output, batch, head_grad, self.execution.loss_chunk)
+        weigh(evaluate_cross_entropies())
+        return result
 
     def _head_backward(
-        self, batch: int, micro_batch: MicroBatch, softmax: OnlineSoftmax | None, grads: Weights
+        self, batch: int, micro_batch: MicroBatch, weigh: Weigh | None, streamed_loss: HeadLoss | None, grads: Weights
     ) -> tuple[Stashed, Tree]:
         """The loss, and its gradient as far back as the last layer's output."""
-        key = self._keys(self.end, batch).x
-        [x] = self.stash.pop(key)
+        x = self._pop_last(batch)
+        decoder_pass = self.passes[batch]
         weights = self.weights[None]
         head_name = f"{self.model_spec.head}.weight"
-        positions, targets = micro_batch["positions"], micro_batch["targets"]
-        loss_weights, grad_weights = micro_batch["loss_weights"], micro_batch["grad_weights"]
-        head_grad = None
-        if softmax:
-            loss = (softmax.scores()[0] * loss_weights).sum()
-            hidden_grad = softmax.hidden_grad(self.streamed.rows(self.model_spec.head, targets), grad_weights)
-        else:
-            output = self.decoder.output(weights, x, positions)
-            loss, hidden_grad, head_grad = chunked_loss(
-                output, targets, loss_weights, grad_weights, grads.get(head_name), self.execution.loss_chunk
-            )
+        positions = micro_batch["positions"]
+        loss, hidden_grad, head_grad = streamed_loss or self._resident_loss(
+            decoder_pass.output(weights, x, positions), micro_batch, weigh, grads.get(head_name)
+        )
         self.loss = self.loss + loss
         if head_grad is not None:
             grads[head_name] = head_grad
 
         def hidden(norm: Weights, x: mx.array) -> mx.array:
-            return self.decoder.final_norm(weights | norm, x).flatten(0, 1)[positions]
+            return decoder_pass.hidden(weights | norm, x, positions)
 
         norm_name = f"{self.model_spec.config.final_norm}.weight"
         norm = {norm_name: weights[norm_name]} if norm_name in self.model_spec.trained else {}
         norm_grad, x_grad = vjp(hidden, [norm, x], hidden_grad)
+        key = self._keys(self.end, batch).x
         return {_grad_of(key): [x_grad]}, [self.loss, grads.get(head_name, []), _add_in_place(grads, norm_grad)]
 
     def _trained(self, index: int) -> Weights:
         return {name: array for name, array in self.weights[index].items() if name in self.model_spec.trained}
+
+
+def _head_groups(batches: Sequence[MicroBatch]) -> Iterator[list[int]]:
+    """The micro-batches that share a read of the head."""
+    return groups_within(range(len(batches)), lambda batch: len(batches[batch]["positions"]), HEAD_POSITIONS)
 
 
 def _grad_of(key: Hashable) -> Hashable:

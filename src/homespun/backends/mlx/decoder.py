@@ -19,7 +19,7 @@ from homespun.backends.mlx.layer import DecoderLayer, LayerWeights
 from homespun.backends.mlx.linear import Module, dequantize, for_many_products, matmul
 from homespun.backends.mlx.model import Chunk, ForwardOptions, ModelOutput, Weights, add_by_name
 from homespun.backends.mlx.rotary import Positions
-from homespun.backends.mlx.sequences import PackedSequences, Sequences
+from homespun.backends.mlx.sequences import PackedSequences, Sequences, SharedSequences
 from homespun.model.quantization import PARTS
 from homespun.model.spec import (
     EMBEDDING,
@@ -53,13 +53,8 @@ class Decoder:
     def forward(
         self, weights: Weights, tokens: mx.array, positions: mx.array, noise: mx.array | None, options: ForwardOptions
     ) -> ModelOutput:
-        return self.output(weights, DecoderPass(self, tokens, noise, options).all_layers(weights), positions)
-
-    def output(self, weights: Weights, x: mx.array, positions: mx.array) -> ModelOutput:
-        """From the last layer's residual stream."""
-        hidden = self.final_norm(weights, x)
-        head = for_many_products(self.head(weights), self.config.width, self.dtype)
-        return ModelOutput(hidden=hidden.flatten(0, 1)[positions], head=head, softcap=self.config.logit_soft_cap)
+        decoder_pass = DecoderPass(self, tokens, noise, options)
+        return decoder_pass.output(weights, decoder_pass.all_layers(weights), positions)
 
     def differentiable_inputs(self, weights: Weights, tokens: mx.array) -> Weights:
         """The matrices with a row for each token are left out, as MLX would make a gradient of that size for each.
@@ -121,6 +116,9 @@ class Decoder:
     def head(self, weights: Weights) -> Module:
         return _module(weights, self.model_spec.head)
 
+    def head_for_loss(self, weights: Weights) -> Module:
+        return for_many_products(self.head(weights), self.config.width, self.dtype)
+
     def soft_capped(self, logits: mx.array) -> mx.array:
         """In float32."""
         return fused.soft_capped(logits.astype(mx.float32), self.config.logit_soft_cap)
@@ -156,6 +154,9 @@ class DecoderPass:
             self.positions = Positions(
                 feeds.lengths, rows, feeds.first_positions, options.long_sequences, options.images
             )
+        elif options.distinct:
+            self.sequences = SharedSequences(options.packed_lengths, options.distinct)
+            self.positions = Positions(options.packed_lengths, rows, computed=options.distinct.indices)
         else:
             self.sequences = PackedSequences(options.packed_lengths) if options.packed_lengths else Sequences()
             lengths = options.packed_lengths or (length,) * rows
@@ -213,6 +214,14 @@ class DecoderPass:
         if options.images:
             x = options.images.after_layer(x, index)
         return x, keys_and_values
+
+    def hidden(self, weights: Weights, x: mx.array, positions: mx.array) -> mx.array:
+        """From the last layer's residual stream to what the head reads at these positions."""
+        return self.sequences.whole(self.decoder.final_norm(weights, x)).flatten(0, 1)[positions]
+
+    def output(self, weights: Weights, x: mx.array, positions: mx.array) -> ModelOutput:
+        head = self.decoder.head_for_loss(weights)
+        return ModelOutput(self.hidden(weights, x, positions), head, self.config.logit_soft_cap)
 
     def cache_arrays(self, index: int) -> list[mx.array]:
         """In generation, what a layer leaves in its cache, not all of which its output needs."""

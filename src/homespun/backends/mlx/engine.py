@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +21,24 @@ import numpy as np
 from homespun.backends import fast_paths
 from homespun.backends.engine import ExecutionConfig, Tower, frozen_dtype
 from homespun.backends.mlx import fused
-from homespun.backends.mlx.arrays import as_rows, packed_lengths, to_numpy
+from homespun.backends.mlx.arrays import packed_lengths, to_numpy
 from homespun.backends.mlx.block_attention import block_masks
 from homespun.backends.mlx.costs import MlxCosts
 from homespun.backends.mlx.decoder import Decoder, DecoderPass
 from homespun.backends.mlx.experts import Routing, routing_totals
 from homespun.backends.mlx.generation import MlxBatchGeneration, MlxGeneration
-from homespun.backends.mlx.gradients import MicroBatch, accumulate, with_router_grads
+from homespun.backends.mlx.gradients import accumulate, with_router_grads
 from homespun.backends.mlx.images import BatchImages
 from homespun.backends.mlx.linear import stored_levels
-from homespun.backends.mlx.loss import chunked_scores
-from homespun.backends.mlx.model import ForwardOptions, Model, Weights
+from homespun.backends.mlx.loss import Scores, chunked_scores
+from homespun.backends.mlx.micro_batch import MicroBatch, balanced_counts, to_device, token_ids, weigher
+from homespun.backends.mlx.model import ForwardOptions, Model, ModelOutput, Weights
 from homespun.backends.mlx.offloading import OffloadedDecoder
 from homespun.backends.mlx.optimizer import Parameters
 from homespun.backends.mlx.profiling import profile_into
 from homespun.backends.mlx.rotary import longrope_context
 from homespun.backends.mlx.streaming import StreamedWeights
+from homespun.backends.mlx.top_tokens import TopTokens
 from homespun.backends.workload import bytes_when_frozen
 from homespun.data.batching import IGNORE_INDEX, Batch, ImageRef
 from homespun.hardware import memory
@@ -138,7 +141,7 @@ class MlxEngine:
 
     @property
     def weighs_in_pass(self) -> bool:
-        return False
+        return True
 
     def forward_backward(self, batch: Batch, scale: float) -> None:
         assert self.trained
@@ -148,12 +151,15 @@ class MlxEngine:
         self._submit(self.loss)  # on a CPU, this waits for the micro-batch before
 
         if not _has_targets(batch):
+            _weigh_nothing(batch)
             return
         options = self._options(batch)._replace(recompute=self.execution.recompute, training=True)
         micro_batch = self._micro_batch(batch, options, scale)
+        weigh = weigher(batch, micro_batch, scale)
         # MLX keeps a graph for each shape that it compiles, and hardly two packed micro-batches have the same.
-        bind = self._compiled if self._compiles_passes() and not (options.packed_lengths or options.images) else partial
-        run = bind(accumulate, self.model, self.model_spec.head, options, self.execution.loss_chunk)
+        compiles = self._compiles_passes() and not (options.packed_lengths or options.images or weigh)
+        bind = self._compiled if compiles else partial
+        run = bind(accumulate, self.model, self.model_spec.head, options, self.execution.loss_chunk, weigh)
         self.loss, grads = run(self.weights, self.trained.unstacked_grads(), self.loss, micro_batch)
         if self._graph_file:
             mx.export_to_dot(str(self._graph_file), self.loss, *grads.values())
@@ -166,18 +172,21 @@ class MlxEngine:
     def forward_backward_by_layer(self, batches: Sequence[Batch], scale: float, check: Callable[[], None]) -> None:
         assert self.trained
         trained_on = list(filter(_has_targets, batches))
+        for batch in filterfalse(_has_targets, batches):
+            _weigh_nothing(batch)
         together = self.execution.offload.streams_weights and trained_on
         for group in [trained_on] if together else [[batch] for batch in trained_on]:
             passes, micro_batches = self._passes(group, scale)
+            weighs = [weigher(*own, scale) for own in zip(group, micro_batches, strict=True)]
             grads = self.trained.pop_unstacked_grads()
             with self.offloaded.by_layer(passes, self.weights, self.execution, check) as run:
                 run.graph_file = self._graph_file
-                self.loss = self.loss + run.accumulate(micro_batches, grads)
+                self.loss = self.loss + run.accumulate(micro_batches, weighs, grads)
             self.trained.take_gradients(grads)
             self._submit(self.loss, self.trained.grads)
 
     def count_routing(self, batch: Batch) -> Array:
-        counted = as_rows(batch, batch.balanced_tokens())
+        counted = balanced_counts(batch)
         totals = []
 
         def count(routing: Routing) -> Routing:
@@ -185,7 +194,7 @@ class MlxEngine:
             return routing
 
         options = self._options(batch)._replace(on_routing=count)
-        tokens = _token_ids(batch, options)
+        tokens = token_ids(batch, options)
         if self.execution.offload.streams_weights:
             passes = [DecoderPass(self.offloaded.decoder, tokens, None, options)]
             with self.offloaded.by_layer(passes, self.weights, self.execution) as run:
@@ -226,10 +235,25 @@ class MlxEngine:
         scored = iter(self._scores(list(filter(_has_targets, batches)), check))
         results = []
         for batch in batches:
-            scores = to_numpy(next(scored)) if _has_targets(batch) else np.zeros((2, 0), np.float32)
-            losses, hits = scores[:, : batch.loss_targets().real]
-            results.append((losses, hits.astype(bool)))
+            if _has_targets(batch):
+                results.append(_unpadded(batch, next(scored)))
+            else:
+                results.append((_no_losses(batch), np.zeros(0, bool)))
         return results
+
+    def top_logprobs(self, batch: Batch, k: int) -> tuple[Array, Array]:
+        k = min(k, self.model_spec.config.vocab_size)
+        if not _has_targets(batch):
+            return np.zeros((0, k), np.int32), np.zeros((0, k), np.float32)
+        if self.execution.offload.streams_weights:
+            passes, [micro_batch] = self._passes([batch], scale=None)
+            with self.offloaded.by_layer(passes, self.weights, self.execution) as run:
+                top = run.top_tokens(micro_batch["positions"], k)
+        else:
+            output, _ = self._forward(batch)
+            top = TopTokens(output.hidden, output.softcap, self.execution.loss_chunk, k)
+            top.add_slab(0, output.head)
+        return _unpadded(batch, top.logprobs())
 
     def start_generation(self) -> MlxGeneration:
         return MlxGeneration(self)
@@ -304,19 +328,23 @@ class MlxEngine:
         dtype = frozen_dtype(spec, self.execution.precision)
         return weight.astype(getattr(mx, dtype)) if dtype else weight
 
-    def _scores(self, batches: Sequence[Batch], check: Callable[[], None]) -> list[mx.array]:
+    def _scores(self, batches: Sequence[Batch], check: Callable[[], None]) -> list[Scores]:
         if batches and self.execution.offload.streams_weights:
             passes, micro_batches = self._passes(batches, scale=None)
             with self.offloaded.by_layer(passes, self.weights, self.execution, check) as run:
                 return run.scores(micro_batches)
         scores = []
         for batch in batches:
-            options = self._options(batch)
-            micro_batch = self._micro_batch(batch, options, scale=None)
-            output = self.model.forward(self.weights, micro_batch["tokens"], micro_batch["positions"], None, options)
-            scores.append(chunked_scores(output, micro_batch["targets"], self.execution.loss_chunk))
+            scores.append(chunked_scores(*self._forward(batch), self.execution.loss_chunk))
             check()
         return scores
+
+    def _forward(self, batch: Batch) -> tuple[ModelOutput, MicroBatch]:
+        """For scoring, with the weights in memory."""
+        options = self._options(batch)
+        micro_batch = self._micro_batch(batch, options, scale=None)
+        output = self.model.forward(self.weights, micro_batch["tokens"], micro_batch["positions"], None, options)
+        return output, micro_batch
 
     def _passes(self, batches: Sequence[Batch], scale: float | None) -> tuple[list[DecoderPass], list[MicroBatch]]:
         """For going a layer at a time. `scale` is None for scoring."""
@@ -333,17 +361,7 @@ class MlxEngine:
     def _micro_batch(self, batch: Batch, options: ForwardOptions, scale: float | None) -> MicroBatch:
         """`scale` is None for scoring, which has no dropout."""
         lora = self.model_spec.lora
-        loss_targets = batch.loss_targets()
-        return MicroBatch(
-            tokens=_token_ids(batch, options),
-            noise=as_rows(batch, batch.noise()) if scale is not None and lora and lora.dropout else None,
-            positions=mx.array(loss_targets.positions),
-            targets=mx.array(loss_targets.targets),
-            loss_weights=mx.array(loss_targets.weights),
-            grad_weights=mx.array(loss_targets.scaled_weights(scale or 0.0)),
-            balanced=None if batch.router_grads is None else as_rows(batch, batch.balanced_tokens()),
-            router_grads=None if batch.router_grads is None else mx.array(batch.router_grads),
-        )
+        return to_device(batch, options, scale or 0.0, dropout=scale is not None and bool(lora and lora.dropout))
 
     def _options(self, batch: Batch) -> ForwardOptions:
         masks = block_masks(self.model_spec.config, self.execution, batch)
@@ -357,6 +375,7 @@ class MlxEngine:
             block_masks=masks,
             mlp_tile=self.execution.mlp_tile,
             packed_lengths=packed_lengths(batch),
+            distinct=batch.distinct_tokens(),
             long_sequences=long_sequences,
             images=images,
         )
@@ -381,5 +400,18 @@ def _has_targets(batch: Batch) -> bool:
     return bool((batch.targets != IGNORE_INDEX).any())
 
 
-def _token_ids(batch: Batch, options: ForwardOptions) -> mx.array:
-    return options.images.token_ids if options.images else as_rows(batch, batch.inputs)
+def _no_losses(batch: Batch) -> Array:
+    """The cross entropies of a batch without targets."""
+    return np.zeros(batch.soft_targets.ids.shape if batch.soft_targets else 0, np.float32)
+
+
+def _weigh_nothing(batch: Batch) -> None:
+    """A term gets its value even if its examples have no target."""
+    if batch.weigh:
+        batch.weigh(_no_losses(batch))
+
+
+def _unpadded(batch: Batch, results: tuple[mx.array, mx.array]) -> tuple[Array, Array]:
+    mx.eval(results)
+    first, second = (to_numpy(array)[: batch.loss_targets().real] for array in results)
+    return first, second

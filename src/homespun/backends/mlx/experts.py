@@ -50,9 +50,9 @@ def route(router_input: mx.array, layer: Mapping[str, Module], config: ExpertsCo
 
 
 def routing_totals(routing: Routing, counted: mx.array) -> mx.array:
-    """One layer's term of `Engine.count_routing`. `counted` is (rows, length) booleans."""
+    """One layer's term of `Engine.count_routing`. `counted` is (rows, length): how often each token counts."""
     chosen = mx.put_along_axis(mx.zeros_like(routing.probabilities), routing.experts, mx.array(1.0), -1)
-    return mx.where(routing.select(counted)[..., None], mx.stack([chosen, routing.probabilities]), 0).sum((1, 2))
+    return (routing.select(counted)[..., None] * mx.stack([chosen, routing.probabilities])).sum((1, 2))
 
 
 def add_probability_grads(routing: Routing, counted: mx.array, grads: mx.array) -> Routing:

@@ -1,26 +1,14 @@
 """The forward and backward pass of one micro-batch. This is the one place where a model meets the loss."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import TypedDict
 
 import mlx.core as mx
 
 from homespun.backends.mlx.experts import add_probability_grads
-from homespun.backends.mlx.loss import chunked_loss
+from homespun.backends.mlx.loss import chunked_loss, loss_before_weights
+from homespun.backends.mlx.micro_batch import MicroBatch, Weigh
 from homespun.backends.mlx.model import ForwardOptions, Model, ModelOutput, Weights
-
-
-class MicroBatch(TypedDict):
-    """A Batch on the device. It is a dictionary because `mx.compile` takes only plain containers."""
-
-    tokens: mx.array  # (rows, length)
-    noise: mx.array | None  # (rows, length), with LoRA dropout only
-    positions: mx.array  # (positions,), as are the rest: see LossTargets
-    targets: mx.array
-    loss_weights: mx.array
-    grad_weights: mx.array  # the loss weights times the step's scale
-    balanced: mx.array | None  # (rows, length). It and the next are for the load-balancing loss only: see Batch
-    router_grads: mx.array | None
 
 
 def accumulate(
@@ -28,6 +16,7 @@ def accumulate(
     head: str,
     options: ForwardOptions,
     loss_chunk: int,
+    weigh: Weigh | None,
     weights: Weights,
     grads: Weights,
     loss: mx.array,
@@ -36,9 +25,13 @@ def accumulate(
     """The loss and the gradients so far, plus this micro-batch's. `head` names the head's module.
 
     A tensor that has no sum in `grads` gets this micro-batch's gradient alone.
-    This is a pure function of its last four arguments, so that it can be compiled.
+    Without `weigh` this is a pure function of its last four arguments, so that it can be compiled.
+
+    With `weigh`, the graph of both passes is built first, and then the forward pass is evaluated. An evaluation while
+    MLX differentiates would keep every intermediate array, and not only those that the backward pass reads.
     """
     options = with_router_grads(options, batch)
+    evaluate_cross_entropies: Callable[[], mx.array]
 
     def surrogate(inputs: Weights) -> tuple[mx.array, mx.array, mx.array | None]:
         """The chunked loss computes its own gradients, so MLX must differentiate only as far as the hidden states.
@@ -46,19 +39,20 @@ def accumulate(
         The gradient of sum(hidden * hidden_grad) by `hidden` is `hidden_grad`, so differentiating that sum passes the
         loss's gradient on to the layers. The other two results are only carried along.
         """
+        nonlocal evaluate_cross_entropies
         output = model.forward(weights | inputs, batch["tokens"], batch["positions"], batch["noise"], options)
-        batch_loss, hidden_grad, head_grad = chunked_loss(
-            output._replace(hidden=mx.stop_gradient(output.hidden)),
-            targets=batch["targets"],
-            loss_weights=batch["loss_weights"],
-            grad_weights=batch["grad_weights"],
-            head_grad=_initial_head_grad(grads, head, output),
-            chunk=loss_chunk,
-        )
-        return (output.hidden * mx.stop_gradient(hidden_grad)).sum(), batch_loss, head_grad
+        detached = output._replace(hidden=mx.stop_gradient(output.hidden))
+        head_grad = _initial_head_grad(grads, head, output)
+        if weigh:
+            result, evaluate_cross_entropies = loss_before_weights(detached, batch, head_grad, loss_chunk)
+        else:
+            result = chunked_loss(detached, batch, head_grad, loss_chunk)
+        return (output.hidden * mx.stop_gradient(result.hidden_grad)).sum(), result.loss, result.head_grad
 
     inputs = model.differentiable_inputs(weights, batch["tokens"])
     (_, batch_loss, head_grad), input_grads = mx.value_and_grad(surrogate)(inputs)
+    if weigh:
+        weigh(evaluate_cross_entropies())
     new_grads = _with_head_grad(grads, head, head_grad)
     new_grads = model.add_gradients(new_grads, input_grads, batch["tokens"])
     return loss + batch_loss, new_grads

@@ -9,6 +9,7 @@ from homespun.backends.engine import ExecutionConfig
 from homespun.backends.mlx.experts import RoutingHook
 from homespun.backends.mlx.images import BatchImages
 from homespun.backends.mlx.linear import Module
+from homespun.data.batching import DistinctTokens
 from homespun.model.block_mask import BlockMask
 
 Weights = dict[str, mx.array]  # by Hugging Face name; gradients take the same form
@@ -21,6 +22,7 @@ class ForwardOptions(NamedTuple):
     recompute: int = 0  # how many layers, from the first trained one, use gradient checkpointing
     mlp_tile: int = 0  # see ExecutionConfig
     packed_lengths: tuple[int, ...] = ()  # of the sequences that share the one row; empty if each row is one sequence
+    distinct: DistinctTokens | None = None  # with shared prefixes, the tokens that are in that row. It is not compiled
     long_sequences: tuple[bool, ...] = ()  # under LongRoPE, whether each is longer than the original context
     training: bool = False  # whether a backward pass follows
     images: BatchImages | None = None  # a pass that has any is not compiled
@@ -63,7 +65,7 @@ class Model(Protocol):
     def forward(
         self, weights: Weights, tokens: mx.array, positions: mx.array, noise: mx.array | None, options: ForwardOptions
     ) -> ModelOutput:
-        """`tokens` is (rows, length), and `positions` are indices into the flattened tokens.
+        """`tokens` is (rows, length), and `positions` are indices into the whole sequences, laid end to end.
 
         `noise`, also (rows, length), seeds the dropout of LoRA's inputs. Without it nothing is dropped.
         """

@@ -26,6 +26,7 @@ class Positions:
     firsts: tuple[int, ...] = ()  # in generation, the position of each sequence's first token
     long: tuple[bool, ...] = ()  # for each sequence, whether it takes LongRoPE's long factors; empty if none does
     images: BatchImages | None = None
+    computed: Array | None = None  # with shared prefixes, the indices of the tokens that the pass holds
 
     @property
     def mrope(self) -> Array | None:
@@ -39,7 +40,8 @@ class Positions:
     def of_tokens(self) -> Array:
         """(rows, length)."""
         spans = zip(self.firsts or [0] * len(self.lengths), self.lengths, strict=True)
-        return np.concatenate([np.arange(first, first + length) for first, length in spans]).reshape(self.rows, -1)
+        whole = np.concatenate([np.arange(first, first + length) for first, length in spans])
+        return (whole if self.computed is None else whole[self.computed]).reshape(self.rows, -1)
 
     @cached_property
     def offsets(self) -> mx.array:

@@ -2,7 +2,7 @@
 
 Sequences of different lengths lie end to end in one row, so that the matmuls compute no padding. Attention cannot be
 given that row with a mask, because Metal's fused backward pass takes only the causal one. So each sequence gets a row
-of its own for just that operation.
+of its own for just that operation. A prefix that sequences share is in the row once, and is gathered into each of them.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,8 @@ import numpy as np
 
 from homespun.backends.mlx import fused
 from homespun.backends.mlx.costs import MAX_ROW_PADDING
-from homespun.data.batching import PAD_MULTIPLE
+from homespun.backends.mlx.gather import Gather
+from homespun.data.batching import PAD_MULTIPLE, DistinctTokens
 from homespun.units import round_up
 
 
@@ -27,11 +28,19 @@ class Sequences:
         """
         return causal(*arrays)
 
+    def whole(self, x: mx.array, rows: int = 1) -> mx.array:
+        """As it would be if no prefix were shared. `rows` is how many it would then have."""
+        return x
+
+    def computed(self, x: mx.array) -> mx.array:
+        """The reverse of `whole`."""
+        return x
+
 
 class PackedSequences(Sequences):
     """There is one row, which holds sequences of these lengths. A slot is a position in their padded rows."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: Sequence[int], distinct: DistinctTokens | None = None) -> None:
         starts = np.cumsum([0, *lengths])
         self.shapes: list[tuple[int, int]] = []  # the rows and the length of each group
         token_of_slot = []
@@ -43,31 +52,39 @@ class PackedSequences(Sequences):
                 token_of_slot.append(starts[member] + np.minimum(np.arange(length), lengths[member] - 1))
                 is_real.append(np.arange(length) < lengths[member])
         tokens = np.concatenate(token_of_slot)
-        real_slots = np.flatnonzero(np.concatenate(is_real))
-        self.token_of_slot = mx.array(tokens)
-        self.slot_of_token = mx.array(real_slots[np.argsort(tokens[real_slots])])
-        self.is_real = mx.array(np.concatenate(is_real))
+        real = np.concatenate(is_real)
+        slots = np.flatnonzero(real)[np.argsort(tokens[real])]  # of each token
+        if distinct:
+            tokens = distinct.inverse[tokens]
+            slots = slots[distinct.indices]
+        self.to_slots = Gather(tokens, len(slots), has_grad=real)  # nothing depends on the padding
+        self.to_tokens = Gather(slots, len(tokens))
 
     def apply(self, causal: Callable[..., mx.array], *arrays: mx.array) -> mx.array:
         groups = zip(*(self._to_groups(array.squeeze(0)) for array in arrays), strict=True)
         slots = mx.concatenate([causal(*group).flatten(0, 1) for group in groups])
-        return self._to_tokens(slots)[None]
-
-    # MLX would differentiate each gather into an atomic scatter. The opposite gather gives the same, and is faster.
+        return self.to_tokens(slots)[None]
 
     def _to_groups(self, tokens: mx.array) -> list[mx.array]:
-        gather = mx.custom_function(lambda tokens: tokens[self.token_of_slot])
-        gather.vjp(lambda tokens, grad, output: grad[self.slot_of_token])  # nothing depends on the padding
         ends = np.cumsum([rows * length for rows, length in self.shapes]).tolist()
-        slots = gather(tokens)
+        slots = self.to_slots(tokens)
         groups = mx.split(slots, ends[:-1]) if len(ends) > 1 else [slots]
         return [mx.unflatten(group, 0, shape) for group, shape in zip(groups, self.shapes, strict=True)]
 
-    def _to_tokens(self, slots: mx.array) -> mx.array:
-        is_real = self.is_real.reshape(-1, *[1] * (slots.ndim - 1))
-        gather = mx.custom_function(lambda slots: slots[self.slot_of_token])
-        gather.vjp(lambda slots, grad, output: mx.where(is_real, grad[self.token_of_slot], 0))
-        return gather(slots)
+
+class SharedSequences(PackedSequences):
+    """The one row holds only the distinct tokens of sequences of these lengths."""
+
+    def __init__(self, lengths: Sequence[int], distinct: DistinctTokens) -> None:
+        super().__init__(lengths, distinct)
+        self.to_whole = Gather(distinct.inverse, len(distinct.indices))
+        self.to_distinct = Gather(distinct.indices, len(distinct.inverse))
+
+    def whole(self, x: mx.array, rows: int = 1) -> mx.array:
+        return mx.unflatten(self.to_whole(x.squeeze(0)), 0, (rows, -1))
+
+    def computed(self, x: mx.array) -> mx.array:
+        return self.to_distinct(x.flatten(0, 1))[None]
 
 
 def group_by_length(lengths: Sequence[int], pad: bool) -> list[tuple[int, list[int]]]:

@@ -1,0 +1,47 @@
+"""A gather whose gradient is made of gathers too.
+
+MLX would differentiate it into an atomic scatter, which is slower, and whose sums a GPU takes in no fixed order.
+"""
+
+import mlx.core as mx
+import numpy as np
+
+from homespun.storage.safetensors_io import Array
+
+
+class Gather:
+    """`x[indices]`, for an `x` of `size` rows. Where `has_grad` is false, nothing may depend on the result's row."""
+
+    def __init__(self, indices: Array, size: int, has_grad: Array | None = None) -> None:
+        self.indices = mx.array(indices)
+        copies = np.arange(len(indices)) if has_grad is None else np.flatnonzero(has_grad)
+        copies = copies[np.argsort(indices[copies], kind="stable")]  # those of one row of `x` together
+        counts = np.bincount(indices[copies], minlength=size)
+        starts = np.cumsum(counts) - counts
+        self.first_copy = mx.array(copies.take(starts, mode="clip"))
+        self.is_copied = None if counts.all() else mx.array(counts > 0)
+
+        repeated = np.flatnonzero(counts > 1)
+        offsets = np.arange(counts.max())
+        self.repeated = mx.array(repeated)
+        self.all_copies = mx.array(copies.take(starts[repeated, None] + offsets, mode="clip"))  # (repeated, the most)
+        self.is_own_copy = mx.array(offsets < counts[repeated, None])
+
+    def __call__(self, x: mx.array) -> mx.array:
+        gather = mx.custom_function(lambda x: x[self.indices])
+        gather.vjp(lambda x, grad, output: self._backward(grad))
+        return gather(x)
+
+    def _backward(self, grad: mx.array) -> mx.array:
+        x_grad = grad[self.first_copy]
+        if self.is_copied is not None:
+            x_grad = _masked(x_grad, self.is_copied)
+        if self.repeated.size:
+            sums = _masked(grad[self.all_copies], self.is_own_copy).astype(mx.float32).sum(1)
+            x_grad[self.repeated] = sums.astype(grad.dtype)
+        return x_grad
+
+
+def _masked(x: mx.array, mask: mx.array) -> mx.array:
+    """`mask` has the leading axes of `x`."""
+    return mx.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), x, 0)
