@@ -39,6 +39,7 @@ from homespun.backends.mlx.profiling import profile_into
 from homespun.backends.mlx.rotary import longrope_context
 from homespun.backends.mlx.streaming import StreamedWeights
 from homespun.backends.mlx.top_tokens import TopTokens
+from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.workload import bytes_when_frozen
 from homespun.data.batching import IGNORE_INDEX, Batch, ImageRef
 from homespun.hardware import memory
@@ -142,6 +143,10 @@ class MlxEngine:
     @property
     def weighs_in_pass(self) -> bool:
         return True
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return can_share_prefixes(self.model_spec.config) and fast_paths.enabled("shared_prefixes")
 
     def forward_backward(self, batch: Batch, scale: float) -> None:
         assert self.trained
