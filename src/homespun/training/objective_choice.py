@@ -14,7 +14,9 @@ from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
 from homespun.model.spec import ModelSpec
 from homespun.objectives.base import Objective
+from homespun.objectives.kto import Kto
 from homespun.objectives.next_token import NextToken
+from homespun.objectives.pairs import Dpo, Orpo, Simpo
 from homespun.settings.presets import FINETUNING_BATCH_SIZE, finetuning_lr
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings, flag, sections
@@ -23,6 +25,7 @@ from homespun.training.grpo_setup import build_grpo
 
 # Each objective uses some of these, and refuses the others.
 OBJECTIVE_SETTINGS = tuple(name for name in sections()["Objective"] if name != "objective")
+PREFERENCE_LR_SCALE = 1 / 30  # For full training, this gives TRL's 1e-6.
 
 
 class ObjectiveInputs(NamedTuple):
@@ -81,29 +84,35 @@ OBJECTIVES = {
         work=lambda config: _pair_work(reference_passes=1),
         title="direct preference optimization",
         data_kinds=("pairs",),
-        build=_not_built,
-        settings={"beta": 0.1},
+        build=lambda inputs: Dpo(inputs.config, inputs.val),
+        settings={"beta": 0.1, "nll_weight": 0.0},
+        lr_scale=PREFERENCE_LR_SCALE,
     ),
     "orpo": ObjectiveEntry(
         work=lambda config: _pair_work(reference_passes=0),
         title="odds ratio preference optimization",
         data_kinds=("pairs",),
-        build=_not_built,
+        build=lambda inputs: Orpo(inputs.config, inputs.val),
         settings={"beta": 0.1},
+        lr_scale=0.25,  # It is mostly supervised fine-tuning. For full training, this is about its paper's 8e-6.
     ),
     "simpo": ObjectiveEntry(
         work=lambda config: _pair_work(reference_passes=0),
         title="simple preference optimization",
         data_kinds=("pairs",),
-        build=_not_built,
-        settings={"beta": 0.1},
+        build=lambda inputs: Simpo(inputs.config, inputs.val),
+        # Its paper's beta. TRL's 0.1 is meant for a sum over tokens, and SimPO takes their mean.
+        settings={"beta": 2.0, "nll_weight": 0.0, "simpo_gamma": 0.5},
+        lr_scale=PREFERENCE_LR_SCALE,
     ),
     "kto": ObjectiveEntry(
         work=lambda config: ObjectiveWork(has_terms=True, scoring_passes=1, reference_passes=2),
         title="Kahneman-Tversky optimization",
         data_kinds=("labelled",),
-        build=_not_built,
-        settings={"beta": 0.1},
+        build=lambda inputs: Kto(inputs.config, inputs.train, inputs.val),
+        settings={"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
+        lr_scale=PREFERENCE_LR_SCALE,
+        batch_size=16,  # as many answers as in 8 pairs
     ),
     "grpo": ObjectiveEntry(
         work=_grpo_work,
