@@ -214,6 +214,14 @@ def test_pairs_survive_a_wrong_gradient_of_their_shared_prompt(sabotage):
 
 @pytest.mark.slow
 @pytest.mark.mlx
+@pytest.mark.parametrize("device", ["mlx:cpu", pytest.param("mlx", marks=pytest.mark.metal)])
+def test_pairs_survive_a_wrong_gradient_of_their_shared_prompt_on_mlx(sabotage, monkeypatch, device):
+    monkeypatch.setitem(FUNCTIONS, "shared_prefixes", "homespun.backends.mlx.gather:Gather.sum_repeats")
+    assert_survives(sabotage, device, ["shared_prefixes"], "is wrong", 1e-3, precision="float32", compile="off")
+
+
+@pytest.mark.slow
+@pytest.mark.mlx
 def test_a_mixture_survives_wrong_products_of_sorted_tokens(sabotage):
     assert_survives(sabotage, "mlx:cpu", ["mlx_sorted_experts"], "is wrong", 1e-4, precision="float32", compile="off")
 
@@ -453,7 +461,7 @@ def test_doctor_reports_a_failure_without_a_path_and_renews_the_verdicts(sabotag
     ("device", "names"),
     [
         pytest.param("cuda:0", ON_CUDA, marks=pytest.mark.cuda),
-        pytest.param("mlx", ON_MLX, marks=pytest.mark.metal),
+        pytest.param("mlx", [*ON_MLX, "shared_prefixes"], marks=pytest.mark.metal),
         pytest.param("mps", ["fused_adamw"], marks=pytest.mark.metal),
     ],
 )

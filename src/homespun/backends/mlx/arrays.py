@@ -18,6 +18,12 @@ def to_numpy(array: mx.array) -> Array:
     return np.asarray(array)
 
 
+def overwrite(array: mx.array, values: Array) -> None:
+    """In its own buffer, so that the values reach a graph that holds the array but has not been evaluated yet."""
+    to_numpy(array)[...] = values
+    assert np.array_equal(to_numpy(array), values, equal_nan=True), "NumPy was given a copy of MLX's buffer"
+
+
 def shared_buffer(nbytes: int) -> Array:
     """Bytes of MLX's own memory that a file can be read into, at an address that is a multiple of BLOCK."""
     blocks = mx.zeros((nbytes // BLOCK + 2, BLOCK), mx.uint8)  # in rows, because an axis has at most 2**31 elements

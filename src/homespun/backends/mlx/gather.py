@@ -37,9 +37,12 @@ class Gather:
         if self.is_copied is not None:
             x_grad = _masked(x_grad, self.is_copied)
         if self.repeated.size:
-            sums = _masked(grad[self.all_copies], self.is_own_copy).astype(mx.float32).sum(1)
-            x_grad[self.repeated] = sums.astype(grad.dtype)
+            x_grad[self.repeated] = self.sum_repeats(grad)
         return x_grad
+
+    def sum_repeats(self, grad: mx.array) -> mx.array:
+        """The gradients of the rows that have several copies. They are summed in float32."""
+        return _masked(grad[self.all_copies], self.is_own_copy).astype(mx.float32).sum(1).astype(grad.dtype)
 
 
 def _masked(x: mx.array, mask: mx.array) -> mx.array:

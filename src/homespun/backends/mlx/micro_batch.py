@@ -6,7 +6,7 @@ from typing import TypedDict
 
 import mlx.core as mx
 
-from homespun.backends.mlx.arrays import as_rows, to_numpy
+from homespun.backends.mlx.arrays import as_rows, overwrite, to_numpy
 from homespun.backends.mlx.model import ForwardOptions
 from homespun.data.batching import Batch, LossTargets
 from homespun.storage.safetensors_io import Array
@@ -61,12 +61,11 @@ def weigher(batch: Batch, micro_batch: MicroBatch, scale: float) -> Weigh | None
 
 
 def _weigh(batch: Batch, micro_batch: MicroBatch, scale: float, cross_entropies: mx.array) -> None:
-    """The buffers are overwritten, so the new weights reach a graph that is built but not yet evaluated."""
     assert batch.weigh
     weights = batch.weigh(to_numpy(cross_entropies)[: batch.loss_targets().real])
     loss_targets = batch.with_weights(weights).loss_targets()
-    to_numpy(micro_batch["loss_weights"])[...] = _loss_weights(loss_targets)
-    to_numpy(micro_batch["grad_weights"])[...] = loss_targets.scaled_weights(scale)
+    overwrite(micro_batch["loss_weights"], _loss_weights(loss_targets))
+    overwrite(micro_batch["grad_weights"], loss_targets.scaled_weights(scale))
 
 
 def _loss_weights(loss_targets: LossTargets) -> Array:
