@@ -189,7 +189,7 @@ def _draw_losses(axes: "Axes", runs: list[_Run]) -> None:
     _label_token_axis(axes, "Training loss (line) and validation loss (circles)")
     # The first thirtieth of each run may go off the top, because its plunge would flatten the rest.
     highest = max(loss for run in runs for loss in [*run.highest_losses[len(run.losses) // 30 :], *run.val_losses])
-    axes.set_ylim(top=1.03 * highest)
+    axes.set_ylim(top=highest + 0.03 * abs(highest))
 
     # The names are set afterwards, as a legend would drop one that begins with _ and read one with $ as TeX.
     legend = axes.legend(lines, ["run"] * len(runs), loc="upper right")

@@ -34,12 +34,24 @@ def _cells(run: "ListedRun") -> tuple[str, ...]:
         run.name,
         run.state,
         _base(run),
-        run.method or UNKNOWN,
+        _method(run),
         UNKNOWN if run.step is None else f"{run.step:,}",
-        UNKNOWN if run.val_loss is None else f"{run.val_loss:.4f}",
+        _best(run),
         size(run.bytes),
         f"{datetime.fromisoformat(run.modified):%Y-%m-%d %H:%M}",
     )
+
+
+def _method(run: "ListedRun") -> str:
+    """Losses compare only within one objective, so any but the usual one is named."""
+    method = run.method or UNKNOWN
+    return method if run.objective in (None, "sft") else f"{method}, {run.objective}"
+
+
+def _best(run: "ListedRun") -> str:
+    if run.val_loss is None:
+        return UNKNOWN
+    return f"reward {0.0 - run.val_loss:.4f}" if run.objective == "grpo" else f"{run.val_loss:.4f}"
 
 
 def _base(run: "ListedRun") -> str:

@@ -11,7 +11,6 @@ from homespun.display.terminal import print_json, print_result
 from homespun.units import counted, duration, number
 
 if TYPE_CHECKING:
-    from homespun.runs.manifest import RunManifest
     from homespun.training.launch import Trained
 
 COMMON_SETTINGS = (
@@ -42,7 +41,9 @@ def train(*, json: Json = False, **settings: Any) -> None:
 
 
 def _print_summary(result: Trained, device: str | None) -> None:
-    from homespun.runs.folder import RunFolder  # importing NumPy would slow down `train --help`
+    # Importing NumPy would slow down `train --help`.
+    from homespun.display.outcome import validation_lines
+    from homespun.runs.folder import RunFolder
 
     folder = RunFolder(result.path)
     manifest = folder.manifest()
@@ -50,8 +51,9 @@ def _print_summary(result: Trained, device: str | None) -> None:
 
     length = f"{counted(result.steps, 'step')}, {number(result.tokens)} tokens, {duration(result.seconds)}"
     print_result(f"Trained {result.path}: {length}.")
-    _print_validation(result, manifest)
-    print_result(f"Loss plot: {folder.loss_plot}")
+    for line in validation_lines(result, manifest):
+        print_result(line)
+    print_result(f"{'Loss plot' if result.objective == 'sft' else 'Plots'}: {folder.loss_plot}")
     if is_demo:
         _print_demo_sample(result, device or manifest.settings["device"])
 
@@ -68,22 +70,6 @@ def _print_summary(result: Trained, device: str | None) -> None:
     print_result(f"  homespun export --run {name} --out-path my-model")
     if is_demo:
         print_result("  homespun train --model 2m --data YOUR_TEXT --minutes 10")
-
-
-def _print_validation(result: Trained, manifest: RunManifest) -> None:
-    loss, accuracy = f"{result.val_loss:.3f}", f"{result.token_accuracy:.1%}"
-    if result.val_loss_before is not None:
-        loss = f"{result.val_loss_before:.3f} before, {loss} after"
-        accuracy = f"{result.token_accuracy_before:.1%} before, {accuracy} after"
-    print_result(f"Validation loss {loss}, {result.bits_per_byte:.3f} bits per byte.")
-    print_result(f"Token accuracy {accuracy}.")
-    if manifest.val_examples == 0:
-        print_result("Nothing could be held out, so these scores are on the training data, and flatter the model.")
-    elif manifest.chat and manifest.val_examples:
-        print_result(
-            f"These scores are on {counted(manifest.val_examples, 'held-out example')}, token by token. "
-            "Far fewer whole answers may be right."
-        )
 
 
 def _print_demo_sample(result: Trained, devices: str) -> None:

@@ -26,7 +26,8 @@ class ListedRun:
     parent: str | None = None  # the run that it continues
     method: str | None = None
     step: int | None = None  # the latest of a running run, and otherwise the one that a resume starts from
-    val_loss: float | None = None  # of the best checkpoint
+    val_loss: float | None = None  # of the best checkpoint. Under grpo it is minus the reward
+    objective: str | None = None
 
 
 @readable
@@ -76,6 +77,7 @@ def _with_model(run: ListedRun, folder: RunFolder) -> ListedRun:
         base=str(manifest.base["name"]) if manifest.base else None,
         parent=str(manifest.parent.name) if manifest.parent else None,
         method=str(manifest.settings["method"]),
+        objective=manifest.settings.get("objective", "sft"),
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypedDict
 
-from homespun.runs.traces import PHASES, Trace
+from homespun.runs.traces import OBJECTIVE_PHASES, PHASES, Trace
 
 RECENT_SPANS = 20  # The time left is estimated from the speed of this many.
 
@@ -61,8 +61,9 @@ def summarize(trace: Trace) -> Summary:
 def seconds_by_phase(trace: Trace) -> dict[str, float]:
     if trace.is_homespun:
         seconds = {phase: trace.step_total(phase) for phase in PHASES}
-        if len(trace.step_values("disk")):
-            seconds["disk"] = trace.step_total("disk")
+        for phase in ("disk", *OBJECTIVE_PHASES):
+            if len(trace.step_values(phase)):
+                seconds[phase] = trace.step_total(phase)
     else:
         seconds = {"training": trace.training_seconds}
     if trace.spans and "first_step_seconds" in trace.start:

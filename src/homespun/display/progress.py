@@ -13,12 +13,14 @@ from rich.table import Column
 
 from homespun.display.notebook import NotebookBar, in_notebook
 from homespun.display.terminal import print_notice
+from homespun.runs.measures import measures_in, scores_of
 from homespun.runs.metrics import Record
 from homespun.training.events import StepEvent
 from homespun.units import duration, size
 
 SECONDS_BETWEEN_LINES = 10.0  # for plain lines, so that a long run does not flood its log file
 SPEED_WINDOW = 20  # the speed shown is the median of this many steps, so that one slow step does not move it
+MAX_SAMPLE_LENGTH = 400  # characters of a prompt or its answer. metrics.jsonl has the whole
 
 
 class ProgressDisplay:
@@ -53,12 +55,13 @@ class ProgressDisplay:
         self.recent_steps.append(event.record)
         now = time.monotonic()
         if self.notebook:
-            self.notebook.show_step(self._status_line(event), self._fraction_done(event, now))
+            self.notebook.show_step("\n".join(self._status(event)), self._fraction_done(event, now))
         elif self.on_terminal:
-            self.bar.update(self.task, description=self._status_line(event), completed=self._fraction_done(event, now))
+            description = "\n".join(self._status(event))
+            self.bar.update(self.task, description=description, completed=self._fraction_done(event, now))
             self.bar.start()
         elif now >= self.next_line_time or event.record["step"] == event.steps:
-            print_notice(self._status_line(event))
+            print_notice("  ".join(self._status(event)))
             self.next_line_time = now + SECONDS_BETWEEN_LINES
 
     def _fraction_done(self, event: StepEvent, now: float) -> float:
@@ -71,24 +74,42 @@ class ProgressDisplay:
         total = elapsed + event.seconds_left
         return elapsed / total if total else 0.0
 
-    def _status_line(self, event: StepEvent) -> str:
+    def _status(self, event: StepEvent) -> list[str]:
+        """One line, and a second if the objective has more to say than fits a terminal."""
         record = event.record
+        leading, details = _describe(record)
         tokens_per_second = statistics.median(step["tokens"] / step["seconds"] for step in self.recent_steps)
         line = f"step {record['step']}"
         if event.steps:
             line += f"/{event.steps}"
-        line += f"  loss {record['loss']:.3f}  {tokens_per_second:,.0f} tokens/s  {size(record['memory_bytes'])}"
+        line += f"  {leading}  {tokens_per_second:,.0f} tokens/s  {size(record['memory_bytes'])}"
         # The first step includes compiling, so an estimate made that early would be far too long.
         if len(self.recent_steps) > 2:
             line += f"  {duration(event.seconds_left)} left"
-        return line
+        return [line, details] if details else [line]
 
 
 def _validation_lines(record: Record) -> str:
-    text = (
-        f"step {record['step']}  validation loss {record['val_loss']:.3f}  "
-        f"{record['val_bits_per_byte']:.3f} bits/byte  token accuracy {record['val_accuracy']:.1%}"
-    )
+    leading, details = _describe(record)
+    if "val_bits_per_byte" in record:
+        details = f"{record['val_bits_per_byte']:.3f} bits/byte  token accuracy {record['val_accuracy']:.1%}"
+    text = f"step {record['step']}  validation {leading}  {details}".rstrip()
     for prompt, sample in record.get("samples", {}).items():
-        text += f"\n  {prompt!r} -> {sample!r}"
+        text += f"\n  {_shortened(prompt)!r} -> {_shortened(sample)!r}"
     return text
+
+
+def _describe(record: Record) -> tuple[str, str]:
+    """The leading numbers, and the others."""
+    scores = scores_of(record)
+    leading: list[str] = []
+    details: list[str] = []
+    for name, measure in measures_in(scores).items():
+        (leading if measure.leads else details).append(f"{measure.label} {measure.text(scores[name])}")
+    return "  ".join(leading) or "loss nan", "  ".join(details)
+
+
+def _shortened(text: str) -> str:
+    """An answer's end matters as much as its start."""
+    half = MAX_SAMPLE_LENGTH // 2
+    return text if len(text) <= MAX_SAMPLE_LENGTH else f"{text[:half]} ... {text[-half:]}"

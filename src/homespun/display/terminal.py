@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import logging
+import math
 import os
 import re
 import sys
@@ -33,7 +34,16 @@ def print_notice(text: object = "", end: str = "\n") -> None:
 def print_json(result: Any) -> None:
     """Print a dataclass or a dict as one JSON object."""
     fields = result if isinstance(result, dict) else dataclasses.asdict(result)
-    print_result(json.dumps(fields, default=str))
+    print_result(json.dumps(_with_nulls(fields), default=str))
+
+
+def _with_nulls(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _with_nulls(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_nulls(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_path(path: Path, as_json: bool) -> None:

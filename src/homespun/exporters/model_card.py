@@ -2,14 +2,15 @@
 
 import re
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from homespun.loading.pretrained import Pretrained
 from homespun.runs.folder import RunFolder
-from homespun.runs.metrics import read_metrics
+from homespun.runs.measures import measures_in, scores_of
+from homespun.runs.metrics import Record, read_metrics
 from homespun.settings.schema import PER_COMMAND_SETTINGS, PLACEMENT_SETTINGS, REPORTING_SETTINGS
 from homespun.storage import hub
 from homespun.storage.files import write_text
@@ -18,12 +19,6 @@ from homespun.version import __version__
 
 # The Hub's name for the library that loads each format.
 LIBRARY_NAMES = {"hf": "transformers", "mlx": "mlx", "gguf": "gguf", "adapter": "peft", "mlx-adapter": "mlx"}
-METRIC_LABELS = {
-    "loss": "Training loss, last step",
-    "val_loss": "Validation loss",
-    "val_bits_per_byte": "Validation bits per byte",
-    "val_accuracy": "Validation token accuracy",
-}
 # These say where and how a run was carried out. They do not change what it learned.
 OMITTED_SETTINGS = (*PLACEMENT_SETTINGS, *REPORTING_SETTINGS, *PER_COMMAND_SETTINGS, "peer_timeout")
 
@@ -65,19 +60,27 @@ def _front_matter(model: Pretrained, run: RunFolder | None, export_format: str) 
 def _results_table(run: RunFolder, step: int) -> str:
     """The results at the exported step, which need not be the run's last."""
     tokens = 0
-    metrics: dict[str, Any] = {}
+    results = []
     for record in read_metrics(run.metrics):
         if record["step"] <= step:
             tokens += record.get("tokens", 0)
         if record["step"] == step:
-            metrics |= record
+            results += _result_rows(record)
     rows = ["| | |", "|---|--:|", f"| Steps | {step:,} |", f"| Tokens | {tokens:,} |"]
     if lineage := run.manifest().parent:
         rows.append(f"| Earlier steps, of the runs that it continues | {lineage.steps:,} |")
-    for key, label in METRIC_LABELS.items():
-        if metrics.get(key) is not None:
-            rows.append(f"| {label} | {metrics[key]:.4f} |")
-    return "\n".join(rows)
+    return "\n".join(rows + results)
+
+
+def _result_rows(record: Record) -> Iterator[str]:
+    """Of a step only the leading numbers are given, since they are of one batch."""
+    scores = scores_of(record)
+    for name, measure in measures_in(scores).items():
+        label = _escape_markdown(measure.label)
+        if "val_loss" in record:
+            yield f"| Validation {label} | {scores[name]:.4f} |"
+        elif measure.leads:
+            yield f"| Training {label}, last step | {scores[name]:.4f} |"
 
 
 def _settings_block(run: RunFolder) -> str:

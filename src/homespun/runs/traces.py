@@ -17,10 +17,12 @@ PHASES = ("data", "passes", "exchange", "update")
 # A step that offloads also has the time in which those passes waited for the disk, and the bytes that its plan moves
 # to and from there.
 OFFLOADING = ("disk", "weight_traffic", "activation_traffic")
+# Some objectives also sample answers, score them with the rewards, or ask a teacher. None of that is in the passes.
+OBJECTIVE_PHASES = ("sampling", "rewards", "teacher")
 
 # The facts of a step that are kept. Over a span of several steps, the peaks are the highest and the rest are sums.
 PEAKS = ("memory_bytes", "shapes")
-AMOUNTS = (*PHASES, *OFFLOADING, "outer", "own_tokens", "padding")
+AMOUNTS = (*PHASES, *OBJECTIVE_PHASES, *OFFLOADING, "outer", "own_tokens", "padding")
 
 COUNTERS = ("time", "cpu_seconds", "cpu_wait_seconds", "machine_cpu_seconds", "swap_in_bytes")  # In the readings.
 

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from homespun.charts import draw_runs
@@ -16,12 +16,13 @@ from homespun.planning.budget import single_device
 from homespun.results import readable
 from homespun.runs.checkpoints import FILES
 from homespun.runs.folder import RUNS, RunFolder
+from homespun.runs.measures import scores_of
 from homespun.runs.metrics import Record, read_metrics
 from homespun.settings.schema import Settings
 from homespun.training.announce import announce_finished, announce_job
 from homespun.training.cluster_launch import train_on_cluster
 from homespun.training.events import StepEvent
-from homespun.training.lr_finder import sweep_rates
+from homespun.training.lr_finder import require_a_loss_to_sweep, sweep_rates
 from homespun.training.monitor import keep_awake
 from homespun.training.outcome import warn_if_worse
 from homespun.training.preflight import load_and_plan
@@ -48,14 +49,20 @@ class Trained:
     seconds: float
     loss: float
     val_loss: float
-    bits_per_byte: float
-    token_accuracy: float = math.nan  # the share of the validation tokens that were the model's first choice
+    # Only next-token prediction has these two.
+    bits_per_byte: float | None
+    token_accuracy: float | None = None  # the share of the validation tokens that were the model's first choice
     # Those of the model that a fine-tune started from.
     val_loss_before: float | None = None
     token_accuracy_before: float | None = None
     # The checkpoint with the lowest validation loss.
     best_step: int | None = None
     best_val_loss: float | None = None
+    objective: str = "sft"
+    # The last validation and the one before training, in the objective's own terms, such as "reward" or "margin".
+    val_scores: dict[str, float] = field(default_factory=dict)
+    val_scores_before: dict[str, float] = field(default_factory=dict)
+    val_examples: int | None = None  # the held-out rows that they are of. With 0, they are of the training data
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -110,6 +117,8 @@ def _train_on_one_device(settings: Settings, device_name: str) -> Generator[Step
         log.warning("shard and sync_every concern several devices. On one, every step is an ordinary step.")
 
     with Run(settings) as run:  # resolves the settings
+        if settings.lr_sweep:
+            require_a_loss_to_sweep(run.spec.config)
         run.claim()
         device = single_device(device_name, run.spec.model_spec, settings)
         checkpoint = run.folder.checkpoints.last(*FILES) if run.resuming else None
@@ -137,10 +146,14 @@ def summary(folder: RunFolder) -> Trained:
     checkpoint = folder.checkpoints.last()
     assert checkpoint
     best = folder.checkpoints.best()
+    manifest = folder.manifest()
     before: Record = {}
     latest: Record = {}
+    after: Record = {}
     for record in read_metrics(folder.metrics):
         latest |= record
+        if "val_loss" in record:
+            after = record
         if "loss" not in latest:  # no step has been taken
             before = record
     return Trained(
@@ -151,10 +164,14 @@ def summary(folder: RunFolder) -> Trained:
         seconds=checkpoint.state.seconds,
         loss=latest.get("loss", math.nan),
         val_loss=latest.get("val_loss", math.nan),
-        bits_per_byte=latest.get("val_bits_per_byte", math.nan),
-        token_accuracy=latest.get("val_accuracy", math.nan),
+        bits_per_byte=latest.get("val_bits_per_byte"),
+        token_accuracy=latest.get("val_accuracy"),
         val_loss_before=before.get("val_loss"),
         token_accuracy_before=before.get("val_accuracy"),
         best_step=best.state.step if best else None,
         best_val_loss=best.val_loss if best else None,
+        objective=manifest.settings.get("objective", "sft"),
+        val_scores=scores_of(after),
+        val_scores_before=scores_of(before),
+        val_examples=manifest.val_examples,
     )

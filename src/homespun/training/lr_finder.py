@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from homespun.charts import draw_sweep
-from homespun.errors import HomespunError
+from homespun.errors import HomespunError, InputError
 from homespun.planning.budget import single_device
 from homespun.planning.planner import DevicePlan
 from homespun.results import readable
+from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings
 from homespun.storage.safetensors_io import Array
 from homespun.training.job import Job, load_new_job
@@ -40,6 +41,7 @@ class Sweep:
 def find_rate(settings: Settings, path: Path) -> Sweep:
     """Of several devices, the first is used."""
     spec = resolve(settings, demo=not settings.data)
+    require_a_loss_to_sweep(spec.config)
     device = single_device(settings.device.partition(",")[0], spec.model_spec, settings)
     job = load_new_job(spec, download_weights=True)
     # A sweep is too short to repay compiling, so the compiler is checked only if the user asks for it.
@@ -47,6 +49,14 @@ def find_rate(settings: Settings, path: Path) -> Sweep:
     run_plan = plan_with_selftest(job.workload, config, [device])
     require_memory(spec, run_plan)
     return sweep_rates(job, run_plan.devices[0], path)
+
+
+def require_a_loss_to_sweep(config: RunConfig) -> None:
+    if config.objective == "grpo":
+        raise InputError(
+            "find-lr and lr_sweep follow the loss, which under objective grpo does not fall as the model improves. "
+            "Train a short run at each of a few rates, and compare their rewards with `homespun plot`."
+        )
 
 
 def sweep_rates(job: Job, plan: DevicePlan, path: Path) -> Sweep:

@@ -44,16 +44,24 @@ def warn_if_worse(folder: RunFolder, val_loss: float, val_loss_before: float | N
     best = folder.checkpoints.best()
     if best is None or best.val_loss is None:
         return
+    manifest = folder.manifest()
+    has_reward = manifest.settings.get("objective", "sft") == "grpo"
+    score = "reward" if has_reward else "loss"
+
+    def shown(loss: float) -> str:
+        return f"{0.0 - loss if has_reward else loss:.3f}"
+
     if val_loss_before is not None and val_loss_before < min(best.val_loss, val_loss - CLEARLY_WORSE):
         log.warning(
-            f"Validation got worse: the loss was {val_loss_before:.3f} before training and is now {val_loss:.3f}, and "
-            f"no checkpoint is better. Keep to {_starting_model(folder.manifest())}, or train again with a lower --lr, "
-            "fewer --epochs or more data."
+            f"Validation got worse: the {score} was {shown(val_loss_before)} before training and is now "
+            f"{shown(val_loss)}, and no checkpoint is better. Keep to {_starting_model(manifest)}, or train again with "
+            f"a lower --lr, {'a larger --batch-size' if has_reward else 'fewer --epochs'} or more data."
         )
     elif best.val_loss < val_loss - CLEARLY_WORSE:
+        cause = "may be chance, with few held-out prompts" if has_reward else "is a sign of overfitting"
         log.warning(
-            f"Validation got worse: the loss was {best.val_loss:.3f} at step {best.state.step} and is now "
-            f"{val_loss:.3f}, which is a sign of overfitting. To use that earlier checkpoint, pass --checkpoint best "
+            f"Validation got worse: the {score} was {shown(best.val_loss)} at step {best.state.step} and is now "
+            f"{shown(val_loss)}, which {cause}. To use that earlier checkpoint, pass --checkpoint best "
             "to generate, compare or export."
         )
 
