@@ -66,6 +66,9 @@ class Cost(NamedTuple):
             launching=self.launching + other.launching,
         )
 
+    def times(self, factor: float) -> "Cost":
+        return Cost(*(factor * amount for amount in self))
+
 
 class StepCost(NamedTuple):
     forward_backward: Cost  # of all the step's micro-batches
@@ -82,6 +85,9 @@ class BackendCosts(Protocol):
 
     def packs_sequences(self, config: ModelConfig) -> bool:
         """Whether several sequences may share a row."""
+
+    def shares_prefixes(self, config: ModelConfig) -> bool:
+        """Whether the common prefix of a row's examples is computed once."""
 
     def requires_blockwise(self, config: ModelConfig, seq_len: int) -> bool:
         """Whether only the "blockwise" attention path can compute this model on rows of this length."""

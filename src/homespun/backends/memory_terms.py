@@ -210,6 +210,15 @@ def _score_matrices(workload: Workload, execution: ExecutionConfig) -> int:
     return held_at_peak(workload, execution, scores) + 2 * int(largest(workload.layers, scores))
 
 
+def repeated_prefixes(workload: Workload, execution: ExecutionConfig) -> int:
+    """Where prefixes are shared, one mixer at a time has the whole sequences' inputs, outputs and their gradients."""
+    if workload.most_sharing == 1:
+        return 0
+    values = largest(workload.layers, lambda layer: 4 * (layer.mixed_width + layer.kv_width))
+    tokens = workload.most_sharing * micro_batch_tokens(workload, execution)
+    return int(tokens * values * itemsize_of(execution.precision))
+
+
 def blockwise_attention(workload: Workload, execution: ExecutionConfig) -> int:
     """No scores are kept, so only one block of queries has any at a time."""
     return int(largest(workload.layers, partial(_blockwise_scratch, workload, execution)))

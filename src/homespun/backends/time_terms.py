@@ -63,7 +63,7 @@ def max_micro_batch_tokens(device: Device) -> int:
 
 def count_micro_batches(workload: Workload, execution: ExecutionConfig, packs_sequences: bool) -> int:
     if workload.lengths and not packs_sequences:  # at worst, no two examples are of the same length
-        return workload.batch_size
+        return workload.step_examples
     return math.ceil(workload.step_rows / execution.micro_batch)
 
 
@@ -83,20 +83,20 @@ def over_passes(
 
 def attention_scores(workload: Workload, layer: LayerShape) -> float:
     """How many a step has in this layer, with those that the causal mask hides."""
-    return workload.step_tokens * layer.heads * workload.attention_span(layer)
+    return workload.whole_step_tokens * layer.heads * workload.attention_span(layer)
 
 
 def forward_backward(workload: Workload, execution: ExecutionConfig, micro_batches: int) -> Cost:
     """Of all the step's micro-batches. A layer's backward pass is taken to be twice the work of its forward pass."""
     config = workload.model_spec.config
     recompute = execution.recompute
-    logits = workload.step_tokens * workload.trained_share * config.vocab_size
+    logits = workload.step_targets * config.vocab_size
 
     traffic = _activation_traffic(workload, execution)
     traffic += 5 * logits * itemsize_of(execution.precision)  # the softmax and its gradient go over them five times
     traffic += _weight_traffic(workload, execution, micro_batches)
 
-    launching = micro_batches * over_passes(workload, recompute, lambda layer: _layer_launch_seconds(workload))
+    launching = micro_batches * over_passes(workload, recompute, lambda layer: layer_launch_seconds(workload))
     activated = over_passes(workload, recompute, lambda layer: layer.config.active_mlp_width, backward=1)
     cost = Cost(
         flops=forward_backward_flops(workload, recompute),
@@ -151,11 +151,11 @@ def _tiles(workload: Workload, execution: ExecutionConfig, micro_batches: int) -
         + workload.step_tokens * copied
         + weights_visited * _bytes_per_visit(workload, execution),
         exponentials=activated,
-        launching=halves * _layer_launch_seconds(workload),
+        launching=halves * layer_launch_seconds(workload),
     )
 
 
-def _layer_launch_seconds(workload: Workload) -> float:
+def layer_launch_seconds(workload: Workload) -> float:
     """The adapters' small matmuls about double the number of kernels."""
     return LAYER_LAUNCH_SECONDS * (2 if workload.model_spec.lora else 1)
 
@@ -177,7 +177,7 @@ def _activation_traffic(workload: Workload, execution: ExecutionConfig) -> float
 
 def _weight_traffic(workload: Workload, execution: ExecutionConfig, micro_batches: int) -> float:
     """Each micro-batch goes over every layer's weights, and each chunk of the loss over the head's."""
-    loss_chunks = math.ceil(workload.step_tokens * workload.trained_share / execution.loss_chunk)
+    loss_chunks = math.ceil(workload.step_targets / execution.loss_chunk)
     weights_visited = micro_batches * over_passes(workload, execution.recompute, lambda layer: layer.weights, 1)
     weights_visited += loss_chunks * workload.head_weights
     return weights_visited * _bytes_per_visit(workload, execution)
@@ -201,12 +201,11 @@ def forward_backward_flops(workload: Workload, recompute: int) -> float:
 
 def matmul_flops(workload: Workload, recompute: int) -> float:
     """Of the linear maps, the head and the vision tower. For full training this is the usual 6 x weights x tokens."""
-    config = workload.model_spec.config
     # The backward pass has one matmul for the input's gradient, and another for the weight's unless that is frozen.
     backward_matmuls = 1 if workload.model_spec.lora else 2
     layers = over_passes(workload, recompute, lambda layer: layer.active_weights, backward_matmuls)
-    head = workload.trained_share * config.vocab_size * config.width * (1 + backward_matmuls)
-    return 2.0 * workload.step_tokens * (layers + head) + _tower_flops(workload, backward_matmuls)
+    head = workload.step_targets * workload.head_weights * (1 + backward_matmuls)
+    return 2.0 * (workload.step_tokens * layers + head) + _tower_flops(workload, backward_matmuls)
 
 
 def tile_flops(workload: Workload, execution: ExecutionConfig) -> float:
@@ -223,7 +222,7 @@ def attention_flops(workload: Workload, recompute: int) -> float:
             return delta.value_width * (3 * delta.key_dim + 5 * DELTA_CHUNK)
         return layer.query_width * workload.attention_span(layer)
 
-    return 2.0 * workload.step_tokens * over_passes(workload, recompute, per_token)
+    return 2.0 * workload.whole_step_tokens * over_passes(workload, recompute, per_token)
 
 
 def _tower_flops(workload: Workload, backward_matmuls: int) -> float:
@@ -236,7 +235,7 @@ def _tower_flops(workload: Workload, backward_matmuls: int) -> float:
     full_attention_layers = len(config.tower.vision_config.get("fullatt_block_indexes") or ()) or tower.num_layers
     keys = config.image_grid.unit_patches if config.image_grid.tiled else workload.patches.per_example
     per_patch = 2 * workload.tower_weights + 4 * full_attention_layers * tower.width * keys
-    forward = float(workload.batch_size * workload.patches.per_example * per_patch)
+    forward = float(workload.step_examples * workload.patches.per_example * per_patch)
     if workload.model_spec.tower_learns:  # its forward pass is counted twice, as with gradient checkpointing
         return forward * (2 + backward_matmuls)
     return forward

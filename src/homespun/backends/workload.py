@@ -12,7 +12,7 @@ import numpy as np
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.layer_shape import LayerShape, layer_shapes
 from homespun.backends.objective_work import NEXT_TOKEN_WORK, ObjectiveWork
-from homespun.data.batching import PAD_MULTIPLE
+from homespun.data.batching import MAX_SHARING, PAD_MULTIPLE, Batch, by_row, count_tokens
 from homespun.data.dataset import Dataset
 from homespun.data.image_grid import ImageGrid
 from homespun.model.spec import ModelSpec, layer_of
@@ -26,6 +26,8 @@ FLOAT32 = 4  # bytes
 HALF = 2  # bytes of a bfloat16 or a float16
 LENGTH_QUANTILES = 128  # how many lengths stand for a dataset's
 ASSUMED_TEXT_TOKENS = 256  # beside an image, where there is no data to go by; half of them are taken to be trained on
+ASSUMED_ANSWER_SHARE = 0.5  # of an example, where an objective has prompts and there is no data to go by
+SAMPLED_ROWS = 256  # how many pairs stand for a dataset's
 NEWTON_SCHULZ_ROUNDS = 5  # in Muon's update
 EIGH_PRODUCTS = 100  # an eigendecomposition takes as long as about this many matrix products of its size
 
@@ -35,6 +37,13 @@ class ImagePatches(NamedTuple):
 
     largest_image: int
     per_example: int  # in all the images of an average example
+
+
+class RowTokens(NamedTuple):
+    """Of all the examples of a row."""
+
+    whole: float
+    distinct: float  # with their common prefix counted once
 
 
 class TowerSizes(NamedTuple):
@@ -59,16 +68,22 @@ class Workload:
     patches: ImagePatches | None = None  # None if there are no images
     narrowed_to: str | None = None  # the type of the device's copies of the trained matrices; see `under`
     objective: ObjectiveWork = NEXT_TOKEN_WORK
+    pairs: tuple[RowTokens, ...] = ()  # a sample of the dataset's, if it has pairs
+    epoch_steps: int | None = None  # None without data
+    shares_prefixes: bool = False  # whether the device computes the common prefix of a row's examples once
 
     def with_data(self, train: Dataset, val: Dataset) -> "Workload":
         """The same workload with the lengths and the images of this data."""
         train_lengths = train.example_lengths()
         val_lengths = val.example_lengths()
+        epoch_steps = train.steps_for_epochs(1, self.batch_size)
         if train_lengths is None or val_lengths is None:
-            return self
+            return replace(self, epoch_steps=epoch_steps)
         answer = self.objective.max_new_tokens  # every sampled answer is taken to reach its limit
         train_lengths = train_lengths + answer
         longest = int(max(train_lengths.max(), val_lengths.max() + answer))
+        pairs = _sample_pairs(train) if self.objective.joint_branches else ()
+        longest = max([longest, *(int(pair.distinct) for pair in pairs)])  # a pair takes the place of one sequence
         midpoints = (np.arange(LENGTH_QUANTILES) + 0.5) / LENGTH_QUANTILES
         image_grid = self.model_spec.config.image_grid
         return replace(
@@ -78,6 +93,8 @@ class Workload:
             lengths=tuple(np.quantile(train_lengths, midpoints, method="nearest").tolist()),
             trained_share=answer / train_lengths.mean() if answer else train.trained_tokens / train.tokens,
             patches=_count_patches(image_grid, train, val) if image_grid else None,
+            pairs=pairs,
+            epoch_steps=epoch_steps,
         )
 
     def with_assumed_data(self) -> "Workload":
@@ -88,7 +105,7 @@ class Workload:
         """
         image_grid = self.model_spec.config.image_grid
         if image_grid is None:
-            return self
+            return self._with_assumed_answers()
         units_in_limit = image_grid.max_pixels // image_grid.unit_side**2
         units_in_row = (self.seq_len - ASSUMED_TEXT_TOKENS) // image_grid.unit_tokens
         units = max(min(units_in_limit, units_in_row), 1)
@@ -100,6 +117,13 @@ class Workload:
             trained_share=min(ASSUMED_TEXT_TOKENS / 2 / length, 1),
             patches=ImagePatches(largest_image=patches, per_example=patches),
         )
+
+    def _with_assumed_answers(self) -> "Workload":
+        work = self.objective
+        if not work.has_terms:
+            return self
+        share = work.max_new_tokens / self.seq_len if work.samples else ASSUMED_ANSWER_SHARE
+        return replace(self, lengths=(self.seq_len,), trained_share=min(share, 1))
 
     def for_cluster(self, processes: int, sharded: bool, sync_every: int) -> "Workload":
         """The same workload as one of several processes sees it."""
@@ -130,9 +154,44 @@ class Workload:
         return self.batch_size * self.objective.branches
 
     @cached_property
+    def mean_length(self) -> float:
+        return float(np.mean(self.lengths or self.seq_len))
+
+    @cached_property
+    def whole_step_tokens(self) -> int:
+        """Of all its sequences, which is how a run counts them."""
+        return math.ceil(self.step_examples * self.mean_length)
+
+    @cached_property
     def step_tokens(self) -> int:
-        mean_length = np.mean(self.lengths) if self.lengths else self.seq_len
-        return math.ceil(self.step_examples * mean_length)
+        """Those that are computed."""
+        computed_share = sum(self.row_sizes) / sum(row.whole for row in self._rows)
+        return math.ceil(self.whole_step_tokens * computed_share)
+
+    @property
+    def step_targets(self) -> float:
+        return self.whole_step_tokens * self.trained_share
+
+    @cached_property
+    def row_sizes(self) -> tuple[float, ...]:
+        """For typical rows, how many tokens of a micro-batch each takes."""
+        if not self.shares_prefixes:
+            return tuple(row.whole for row in self._rows)
+        return tuple(max(row.distinct, row.whole / MAX_SHARING) for row in self._rows)
+
+    @property
+    def most_sharing(self) -> int:
+        """At most how many times a micro-batch's computed tokens its whole sequences have."""
+        return min(self.objective.branches, MAX_SHARING) if self.shares_prefixes else 1
+
+    @cached_property
+    def _rows(self) -> tuple[RowTokens, ...]:
+        branches = self.objective.branches
+        rows = []
+        for length in self.lengths or (self.seq_len,):
+            answer = self.objective.max_new_tokens or self.trained_share * length
+            rows.append(RowTokens(whole=branches * length, distinct=length + (branches - 1) * answer))
+        return self.pairs or tuple(rows)
 
     @cached_property
     def step_rows(self) -> int:
@@ -317,6 +376,11 @@ class Workload:
     def _frozen_bytes_of(self, names: list[str]) -> dict[int, int]:
         specs = [self.model_spec.tensors[name] for name in names]
         return {itemsize: bytes_when_frozen(specs, itemsize) for itemsize in (HALF, FLOAT32)}
+
+
+def _sample_pairs(train: Dataset) -> tuple[RowTokens, ...]:
+    rows = by_row(train.step(1, SAMPLED_ROWS, seed=0))
+    return tuple(RowTokens(count_tokens(row), Batch.of(row, share=True).computed_tokens) for row in rows)
 
 
 def itemsize_of(precision: str) -> int:

@@ -135,6 +135,11 @@ def _print_execution(plan: Plan) -> None:
     print_result(
         f"Batch    {plan.batch_size} rows of up to {plan.seq_len} tokens, in micro-batches of {plan.micro_batch}"
     )
+    if sampling := plan.sampling:
+        print_result(
+            f"Sampling {sampling.answers} answers of up to {sampling.max_new_tokens} tokens in a step, "
+            f"{sampling.slots} at a time in {size(sampling.bytes)}; about {sampling.share:.0%} of the time"
+        )
     if plan.image_tokens:
         print_result(f"Images   up to {plan.image_tokens:,} tokens each; about {plan.step_tokens:,} tokens in a step")
     compiled = "compiled" if plan.compile else "not compiled"
@@ -170,7 +175,7 @@ def _print_offloading(plan: Plan, cost: OffloadCost, from_ratings: bool) -> None
 
 
 def _print_disk(plan: Plan) -> None:
-    in_cache = {}
+    in_cache = {"the teacher's log-probabilities": plan.scoring_ahead.disk_bytes if plan.scoring_ahead else 0}
     if plan.offload and plan.offload_cost:
         in_cache["the packed base"] = plan.offload_cost.packed_bytes
         in_cache["activations"] = plan.offload_cost.saved_bytes if plan.offload.activations == "disk" else 0
@@ -189,6 +194,12 @@ def _print_speed(plan: Plan, from_ratings: bool) -> None:
     if from_ratings:
         line += " (estimated from the manufacturer's specifications)"
     print_result(line)
+    if plan.sampling:
+        print_result("         Answers that end before their limit make it faster.")
+    if ahead := plan.scoring_ahead:
+        line = f"Before   the {ahead.by} scores the data once"
+        line += f", in about {duration(ahead.seconds)} more" if ahead.seconds else ""
+        print_result(f"{line}, with {size(ahead.peak_bytes)} of memory" if ahead.peak_bytes else line)
 
 
 def _print_comparisons(comparisons: list[Comparison]) -> None:

@@ -17,9 +17,9 @@ from homespun.data.batching import ImageRef
 from homespun.errors import HomespunError, InputError
 from homespun.inference.completion import FinishReason
 from homespun.inference.sampler import Sampler
+from homespun.planning.kv_cache import PREFILL_CHUNK
 from homespun.storage.safetensors_io import Array
 
-PREFILL_CHUNK = 512  # prompt tokens in one forward pass, which bounds its activations
 LOOKAHEAD = 4  # for each slot, so many waiting requests are searched for a prefix that they share
 MIN_SHARED_TOKENS = 16  # a shorter prefix costs less to compute again than a forward pass of its own does
 

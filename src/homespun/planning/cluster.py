@@ -61,7 +61,7 @@ def plan_cluster(
     sent = _bytes_sent(workload, len(members), micro_batches, sync_every, precision=members[0][1].precision)
     exchanging = sent / link + hops * HOP_SECONDS
     seconds = computing + exchanging
-    tokens_per_second = workload.step_tokens / seconds
+    tokens_per_second = workload.whole_step_tokens / seconds
     return ClusterPlan(
         devices=[f"{device.name} ({device.label})" for device, _, _ in members],
         rows=rows,

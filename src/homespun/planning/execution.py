@@ -18,11 +18,11 @@ from homespun.errors import InputError
 from homespun.hardware.devices import Device, Precision
 from homespun.hardware.known_devices import rated_roofline
 from homespun.model.architecture import ModelConfig
-from homespun.planning.kv_cache import MAX_SLOTS
 from homespun.planning.memory import memory_parts, requires_blockwise
 from homespun.planning.offload_search import OffloadCandidates, fewest
 from homespun.planning.offloading import fits_in_ram
-from homespun.planning.speed import step_seconds
+from homespun.planning.sampling import sampling_bytes, slot_counts
+from homespun.planning.speed import sampling_seconds, training_seconds
 from homespun.settings.schema import Settings
 from homespun.units import round_up
 
@@ -34,6 +34,7 @@ NEARLY_AS_FAST = 1.03
 # After running out of memory, the next try gives up at least this share of the memory that can be given up. A small
 # step would probably run out again, and a large one would cost speed for nothing.
 SHRINK_SHARE = 0.4
+SLOTS_SHARE = 0.25  # of the budget, which a run that offloads keeps for sampling
 # Families whose activations exceed float16's largest value, 65,504. Scaling the loss cannot help a forward pass.
 # Each stands for every `model_type` that begins with it.
 BEYOND_FLOAT16 = ("gemma3", "gemma4", "qwen3_5")
@@ -88,7 +89,7 @@ def choose_execution(workload: Workload, device: Device, settings: Settings) -> 
     """The best config of the first stage that has one that fits. If none has, the leanest of all."""
     too_large = []
     for candidates in _stages(workload, device, settings):
-        execution = _best(candidates, device)
+        execution = _with_best_slots(workload, device, _best(candidates, device))
         if fits(workload, device, execution):
             return execution
         too_large.append(execution)
@@ -107,13 +108,34 @@ def _best(candidates: Candidates | OffloadCandidates, device: Device) -> Executi
     return candidates.leanest(max_seconds=candidates.seconds(fastest) * NEARLY_AS_FAST)
 
 
+def _with_best_slots(workload: Workload, device: Device, execution: ExecutionConfig) -> ExecutionConfig:
+    """Sampling and the passes take turns in the same memory, so its slots are chosen after all the rest."""
+    if not workload.objective.samples:
+        return execution
+    max_bytes = max(device.budget / HEADROOM, peak_bytes(workload, device, replace(execution, generation_slots=1)))
+    choices = (replace(execution, generation_slots=slots) for slots in slot_counts(workload))
+    fitting = [choice for choice in choices if peak_bytes(workload, device, choice) <= max_bytes]
+    roofline = rated_roofline(device, execution.precision)
+    return min(fitting, key=partial(sampling_seconds, workload, device, roofline=roofline))
+
+
+def fewer_slots(workload: Workload, execution: ExecutionConfig) -> ExecutionConfig | None:
+    """After sampling ran out of memory: at most half the slots, or None if there was only one."""
+    slots = next((slots for slots in slot_counts(workload) if slots <= execution.generation_slots / 2), None)
+    return replace(execution, generation_slots=slots) if slots else None
+
+
 def smaller_execution(
     workload: Workload, device: Device, settings: Settings, execution: ExecutionConfig
 ) -> ExecutionConfig | None:
     """After `execution` ran out of memory: the fastest config that needs clearly less, or None if none needs less.
 
-    This overrides the micro-batch and the gradient checkpointing that the user asked for.
+    This overrides the micro-batch and the gradient checkpointing that the user asked for. The slots stay.
     """
+    if workload.objective.samples:  # their memory must not hide what the passes can give up
+        passes = replace(workload, objective=replace(workload.objective, max_new_tokens=0))
+        smaller = smaller_execution(passes, device, settings, replace(execution, generation_slots=0))
+        return smaller and replace(smaller, generation_slots=execution.generation_slots)
     unpinned = settings.replace(
         micro_batch=None, recompute="auto", compile="on" if execution.compile else "off", precision=execution.precision
     )
@@ -178,13 +200,21 @@ def _stages(workload: Workload, device: Device, settings: Settings) -> Iterator[
         yield OffloadCandidates(
             workload,
             device,
-            plain.bases,
+            [_with_room_to_sample(workload, device, base) for base in plain.bases],
             plain.recompute_counts,
             tiles,
             plain.peak,
             plain.seconds,
             everything=settings.offload == "on",
         )
+
+
+def _with_room_to_sample(workload: Workload, device: Device, base: ExecutionConfig) -> ExecutionConfig:
+    """Sampling reads the streamed weights for every token, so slots are worth more than resident layers."""
+    if not workload.objective.samples:
+        return base
+    choices = (replace(base, generation_slots=slots) for slots in slot_counts(workload))
+    return next((each for each in choices if sampling_bytes(workload, each) <= SLOTS_SHARE * device.budget), base)
 
 
 def _candidates(workload: Workload, device: Device, settings: Settings) -> Candidates:
@@ -213,7 +243,7 @@ def _candidates(workload: Workload, device: Device, settings: Settings) -> Candi
             attention_block=attention_block,
             image_patches=image_patches,
             image_cache=settings.image_cache,
-            generation_slots=min(workload.step_examples, MAX_SLOTS) if workload.objective.samples else 0,
+            generation_slots=1 if workload.objective.samples else 0,  # see `_with_best_slots`
         )
         for micro_batch, loss_chunk, compiled, attention, image_patches in combinations
     ]
@@ -221,7 +251,7 @@ def _candidates(workload: Workload, device: Device, settings: Settings) -> Candi
         bases,
         recompute_counts,
         peak=cache(partial(peak_bytes, workload, device)),
-        seconds=cache(partial(step_seconds, workload, device, roofline=rated_roofline(device, precision))),
+        seconds=cache(partial(training_seconds, workload, device, roofline=rated_roofline(device, precision))),
     )
 
 
@@ -230,10 +260,13 @@ def _micro_batch_sizes(workload: Workload, options: ExecutionOptions, asked: int
     if asked:
         return [min(asked, workload.step_examples)]
     rows = workload.step_rows
-    largest = min(max(options.max_micro_batch_tokens // workload.seq_len, 1), rows)
+    # A pair that no micro-batch holds takes a further forward pass.
+    for_a_pair = math.ceil(max(workload.row_sizes) / workload.seq_len) if workload.objective.joint_branches else 1
+    rows = max(rows, for_a_pair)
+    largest = min(max(options.max_micro_batch_tokens // workload.seq_len, for_a_pair), rows)
     # For each number of micro-batches, only the size that splits the step most evenly is worth trying.
     counts = {math.ceil(rows / size) for size in range(1, largest + 1)}
-    sizes = sorted(math.ceil(rows / count) for count in counts)
+    sizes = sorted({for_a_pair, *(math.ceil(rows / count) for count in counts)})
     # To keep planning quick, try the twelve largest and every fourth of the others.
     return sizes[:-12:4] + sizes[-12:]
 
@@ -293,7 +326,7 @@ def _compile_choices(
 def _compiling_pays(workload: Workload, device: Device, options: ExecutionOptions, execution: ExecutionConfig) -> bool:
     """Whether the whole run saves clearly more time than compiling takes."""
     roofline = rated_roofline(device, execution.precision)
-    eager_seconds = step_seconds(workload, device, replace(execution, compile=False), roofline)
-    compiled_seconds = step_seconds(workload, device, replace(execution, compile=True), roofline)
+    eager_seconds = training_seconds(workload, device, replace(execution, compile=False), roofline)
+    compiled_seconds = training_seconds(workload, device, replace(execution, compile=True), roofline)
     steps = workload.steps or (workload.minutes or 0) * 60 / eager_seconds
     return steps * (eager_seconds - compiled_seconds) > 2 * options.compile_seconds

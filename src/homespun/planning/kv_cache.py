@@ -9,6 +9,7 @@ from homespun.hardware.devices import Precision
 from homespun.model.layers import AttentionConfig, ShortConvConfig
 from homespun.model.spec import ModelSpec
 
+PREFILL_CHUNK = 512  # prompt tokens in one forward pass, which bounds its activations
 MAX_SLOTS = 64  # by then, reading the weights is a small part of a step
 FILL = 0.85  # of the budget. An allocator cannot reuse all that a growing cache leaves behind
 LOGIT_COPIES = 8  # of a row of logits, while it is sorted and sampled from

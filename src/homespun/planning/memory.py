@@ -8,6 +8,7 @@ from homespun.model.architecture import ModelConfig
 from homespun.model.spec import ModelSpec
 from homespun.optim.rules import Optimizer
 from homespun.planning.offloading import streamed_bytes
+from homespun.planning.sampling import sampling_bytes
 
 # Scoring is not planned as training is. It uses micro-batches of this many tokens, whose activations are small beside
 # the weights.
@@ -19,8 +20,10 @@ def memory_parts(workload: Workload, device: Device, execution: ExecutionConfig)
     costs = costs_for(device)
     itemsize = itemsize_of(execution.precision)
     micro_batch = costs.micro_batch_memory(workload, execution)
-    # The update comes after the micro-batches, so its temporaries count only as far as they need more than those did.
-    freed_before_update = micro_batch.activations + micro_batch.attention + micro_batch.loss
+    # Sampling, the micro-batches and the update take turns, so only the largest of them counts.
+    passes = micro_batch.activations + micro_batch.attention + micro_batch.loss
+    sampling = max(sampling_bytes(workload, execution) - passes, 0)
+    freed_before_update = passes + sampling
     trained, state = workload.trained_bytes, workload.state_bytes
     update_scratch = costs.update_scratch(workload, execution)
     if execution.offload.optimizer:
@@ -35,6 +38,12 @@ def memory_parts(workload: Workload, device: Device, execution: ExecutionConfig)
         "attention": micro_batch.attention,
         "loss": micro_batch.loss,
     }
+    if sampling:
+        parts["sampling"] = sampling
+    if teacher := workload.objective.resident_teacher:  # its forward pass needs less than the model's two
+        parts["teacher"] = bytes_when_frozen(teacher.tensors.values(), itemsize)
+    if workload.objective.swaps_weights and workload.model_spec.lora and device.kind != "cuda":
+        parts["reference"] = 2 * workload.trained_bytes  # the first adapters, and the current ones while they wait
     if execution.offload:
         parts["weights"] -= streamed_bytes(workload, execution.offload, itemsize)
         parts["buffers"] = costs.offload_memory(workload, execution).buffers

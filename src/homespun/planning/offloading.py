@@ -107,6 +107,14 @@ def traffic_beside_weights(workload: Workload, device: Device, execution: Execut
     )
 
 
+def forward_pass_traffic(workload: Workload, execution: ExecutionConfig) -> Traffic:
+    """Of the streamed weights, in a pass of scoring or sampling."""
+    offload = execution.offload
+    itemsize = workload.stored_itemsize if offload.weights_in == "disk" else itemsize_of(execution.precision)
+    head = workload.head_bytes[itemsize] if offload.tables else 0
+    return _traffic(offload.weights_in, _layer_bytes(workload, offload, itemsize) + head)
+
+
 def _weight_traffic(workload: Workload, execution: ExecutionConfig) -> StepTraffic:
     """Each pass reads the streamed layers that it reaches once, however many micro-batches there are."""
     offload = execution.offload
@@ -120,7 +128,7 @@ def _weight_traffic(workload: Workload, execution: ExecutionConfig) -> StepTraff
 
 def _head_readings(workload: Workload, execution: ExecutionConfig) -> int:
     positions = max(HEAD_POSITIONS, micro_batch_tokens(workload, execution))  # that share a reading
-    return math.ceil(workload.step_tokens * workload.trained_share / positions)
+    return math.ceil(workload.step_targets / positions)
 
 
 def _traffic(tier: Tier, read: int, written: int = 0) -> Traffic:

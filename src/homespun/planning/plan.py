@@ -12,7 +12,9 @@ from homespun.offload.config import Offload
 from homespun.planning.cluster import ClusterPlan
 from homespun.planning.memory import memory_parts
 from homespun.planning.offloading import fits_in_ram
-from homespun.planning.speed import step_seconds
+from homespun.planning.sampling import SamplingPlan, sampling_bytes
+from homespun.planning.scoring_ahead import ScoringAhead, scoring_ahead
+from homespun.planning.speed import sampling_seconds, step_seconds
 from homespun.results import readable
 from homespun.runs.checkpoints import KEEP_LAST
 
@@ -89,10 +91,12 @@ class Plan:
     offload_cost: OffloadCost | None = None
     # Where the run fits only by offloading: each of `alternatives`, and the 4-bit model if that is not among them.
     comparisons: list[Comparison] = field(default_factory=list)
+    sampling: SamplingPlan | None = None  # None unless each step samples its answers
+    scoring_ahead: ScoringAhead | None = None  # None unless the data is scored before step 1
 
     def with_cluster(self, cluster: ClusterPlan, workload: Workload) -> "Plan":
         """The same plan, at the speed of the whole cluster."""
-        steps, seconds = _run_length(workload, workload.step_tokens / cluster.tokens_per_second)
+        steps, seconds = _run_length(workload, workload.whole_step_tokens / cluster.tokens_per_second)
         return replace(self, cluster=cluster, tokens_per_second=cluster.tokens_per_second, steps=steps, seconds=seconds)
 
     def with_offload_cost(self, cost: OffloadCost) -> "Plan":
@@ -109,23 +113,35 @@ def make_plan(
     bandwidths: Bandwidths | None = None,
 ) -> Plan:
     parts = memory_parts(workload, device, execution)
-    peak_bytes = sum(parts.values())
     seconds_per_step = step_seconds(workload, device, execution, roofline, bandwidths)
     steps, seconds = _run_length(workload, seconds_per_step)
+    ahead = scoring_ahead(workload, device, execution, roofline, bandwidths, steps)
+    if ahead and ahead.peak_bytes > sum(parts.values()):
+        parts["teacher"] = ahead.peak_bytes - sum(parts.values())
+    peak_bytes = sum(parts.values())
+    sampling = None
+    if workload.objective.samples:
+        sampling = SamplingPlan(
+            answers=workload.step_examples,
+            max_new_tokens=workload.objective.max_new_tokens,
+            slots=execution.generation_slots,
+            bytes=sampling_bytes(workload, execution),
+            share=sampling_seconds(workload, device, execution, roofline, bandwidths) / seconds_per_step,
+        )
     checkpoints = min(steps, MAX_CHECKPOINTS) if steps else MAX_CHECKPOINTS
     return Plan(
         fits=peak_bytes <= device.budget and fits_in_ram(workload, device, execution),
         peak_bytes=peak_bytes,
         budget_bytes=device.budget,
         parts=parts,
-        disk_bytes=checkpoints * workload.checkpoint_bytes,
+        disk_bytes=checkpoints * workload.checkpoint_bytes + (ahead.disk_bytes if ahead else 0),
         device=device.name,
         hardware=device.label,
         parameters=workload.model_spec.parameters,
         trained_parameters=workload.trained_parameters,
         method=_method(workload.model_spec),
         seq_len=workload.seq_len,
-        step_tokens=workload.step_tokens,
+        step_tokens=workload.whole_step_tokens,
         batch_size=workload.batch_size,
         precision=execution.precision,
         micro_batch=execution.micro_batch,
@@ -137,11 +153,13 @@ def make_plan(
         image_patches=execution.image_patches,
         image_cache=execution.image_cache,
         image_tokens=workload.image_tokens,
-        tokens_per_second=workload.step_tokens / seconds_per_step,
+        tokens_per_second=workload.whole_step_tokens / seconds_per_step,
         steps=steps,
         seconds=seconds,
         mlp_tile=execution.mlp_tile,
         offload=execution.offload or None,
+        sampling=sampling,
+        scoring_ahead=ahead,
     )
 
 

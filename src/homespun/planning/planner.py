@@ -117,6 +117,8 @@ def sharding_obstacle(workload: Workload, config: RunConfig, world: World) -> st
         return "shampoo needs whole matrices on each device. Use --optimizer muon or adamw"
     if config.sync_every > 1:
         return "--sync-every needs a whole model on each device"
+    if workload.objective.samples:
+        return "sampling answers needs a whole model on each device"
     if config.sample_prompts:
         return "--sample-prompts needs a whole model on each device"
     return None
@@ -130,6 +132,8 @@ def _check_cluster_settings(config: RunConfig) -> None:
 
 
 def _plan_device(workload: Workload, config: RunConfig, device: Device, resumed: TrainState | None) -> DevicePlan:
+    if workload.objective.branches > 1:
+        workload = replace(workload, shares_prefixes=costs_for(device).shares_prefixes(workload.model_spec.config))
     placement = {key: getattr(config, key) for key in PLACEMENT_SETTINGS} | {"on": device.name}
     execution = _stored_execution(workload, device, placement, resumed)
     if execution is None or not (config.force or fits(workload, device, execution)):

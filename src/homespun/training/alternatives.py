@@ -126,12 +126,14 @@ def _with_same_data(workload: Workload, measured: Workload, resizes_images: bool
             lengths=tuple(min(length, workload.seq_len) for length in measured.lengths),
             trained_share=measured.trained_share,
             patches=measured.patches,
+            pairs=tuple(pair for pair in measured.pairs if pair.whole <= 2 * workload.seq_len),
+            epoch_steps=measured.epoch_steps,
         )
     workload = replace(workload, seq_len=min(workload.seq_len, measured.seq_len))
     if workload.steps or not measured.steps:
         return workload
     # The run's length is in epochs. Shorter rows of text make more steps, and shorter chats do not.
-    growth = 1 if measured.lengths else measured.step_tokens / workload.step_tokens
+    growth = 1 if measured.lengths else measured.whole_step_tokens / workload.whole_step_tokens
     return replace(workload, steps=math.ceil(measured.steps * growth))
 
 

@@ -76,6 +76,8 @@ def _announce_lineage(job: Job, lineage: Lineage) -> None:
 def announce_plan(config: RunConfig, plan: DevicePlan, base: Pretrained | None = None) -> None:
     execution, summary = plan.execution, plan.summary
     choices = [execution.precision, f"micro-batch {execution.micro_batch}"]
+    if execution.generation_slots:
+        choices.append(f"{counted(execution.generation_slots, 'answer')} sampled at a time")
     if execution.recompute:
         choices.append(f"gradient checkpointing in {execution.recompute} layers")
     if execution.mlp_tile:

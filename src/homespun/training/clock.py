@@ -5,8 +5,12 @@ import statistics
 from collections import deque
 from collections.abc import Callable
 
+from homespun.data.dataset import Dataset
+from homespun.hardware.known_devices import rated_roofline
 from homespun.optim.schedule import Schedule
 from homespun.planning.planner import DevicePlan
+from homespun.planning.sampling import as_validation
+from homespun.planning.speed import sampling_seconds, step_seconds
 from homespun.runs.state import TrainState
 from homespun.settings.run_config import RunConfig
 
@@ -22,14 +26,19 @@ FORWARD_SHARE = 3  # a training step is about three times the work of a forward 
 SAVE_COST_IN_TOKENS = {"cpu": 500, "metal": 10_000, "cuda": 100_000}
 
 
-def validation_steps(plan: DevicePlan, val_tokens: int) -> float:
+def validation_steps(plan: DevicePlan, val: Dataset) -> float:
     """The time that a validation takes, in training steps."""
-    return val_tokens / FORWARD_SHARE / plan.workload.step_tokens
+    workload, device, execution = plan.workload, plan.device, plan.execution
+    if not workload.objective.samples:
+        return val.tokens / FORWARD_SHARE / workload.whole_step_tokens
+    roofline = rated_roofline(device, execution.precision)
+    sampling = sampling_seconds(as_validation(workload, len(val)), device, execution, roofline)
+    return sampling / step_seconds(workload, device, execution, roofline)
 
 
-def default_eval_every(plan: DevicePlan, val_tokens: int) -> int:
+def default_eval_every(plan: DevicePlan, val: Dataset) -> int:
     # A validation that beats the best so far is followed by a save, so the two are budgeted together.
-    cost = validation_steps(plan, val_tokens + FORWARD_SHARE * SAVE_COST_IN_TOKENS[plan.device.kind])
+    cost = validation_steps(plan, val) + SAVE_COST_IN_TOKENS[plan.device.kind] / plan.workload.whole_step_tokens
     steps = max(cost / OVERHEAD, (plan.summary.steps or 0) / MAX_VALIDATIONS, MIN_STEPS_BETWEEN_VALIDATIONS)
     return int(float(f"{steps:.2g}"))  # two significant digits
 
@@ -71,12 +80,12 @@ class RunClock:
             return self.schedule.at_step(step, self.steps), step >= self.steps
 
         # The first step alone says nothing, as it includes compiling.
-        step_seconds = statistics.median(self.recent_step_seconds) if self.steps_timed > 1 else 0.0
+        typical_seconds = statistics.median(self.recent_step_seconds) if self.steps_timed > 1 else 0.0
         # Training ends in time for the last validation, but gets at least half of the budget.
-        reserved = self.validation_seconds or step_seconds * self.validation_steps
+        reserved = self.validation_seconds or typical_seconds * self.validation_steps
         end = max(self.budget_seconds - first_val_seconds - reserved, self.budget_seconds / 2)
         elapsed = self.elapsed() - first_val_seconds
-        is_last = elapsed + step_seconds > end
+        is_last = elapsed + typical_seconds > end
         progress = 1.0 if is_last else elapsed / end
         return self.schedule.at_time(step, progress), is_last
 

@@ -2,33 +2,44 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from homespun.backends.engine import Engine
-from homespun.data.batching import Batch, Example, split_micro_batches
+from homespun.backends.workload import Workload
+from homespun.data.batching import Batch, Example, SoftTargets, split_micro_batches
+from homespun.inference.sampler import Sampler
+from homespun.inference.scheduler import Request, Scheduler
 from homespun.scoring.perplexity import score_batches
 from homespun.training.job import Job
+from homespun.training.policy import TrainedPolicy
 
 
-def dry_run(engine: Engine, job: Job, check: Callable[[], None]) -> None:
+def dry_run(policy: TrainedPolicy) -> None:
     """This changes no weight, and leaves no gradient."""
-    workload = job.workload
+    engine, workload = policy.parallel.engine, policy.guard.workload
+    policy.within_memory(partial(_try_passes, engine, policy.job, workload, policy.check))
+    if workload.objective.samples:
+        policy.guard.retry(partial(_try_sampling, engine, workload, policy.check_while_sampling), sampling=True)
+
+
+def _try_passes(engine: Engine, job: Job, workload: Workload, check: Callable[[], None]) -> None:
     rows = engine.execution.micro_batch
 
-    def micro_batch(examples: Sequence[Example]) -> Batch:
-        [batch] = split_micro_batches(examples, rows, workload.seq_len, engine.packs_sequences)
-        return batch
+    def micro_batches(examples: Sequence[Example]) -> list[Batch]:
+        return split_micro_batches(examples, rows, workload.seq_len, engine.packs_sequences, workload.shares_prefixes)
 
-    row = np.zeros(workload.seq_len, np.int32)
-    largest = micro_batch([Example(row, row)] * rows)
+    [largest] = micro_batches(_full_rows(workload, rows))
     if workload.lengths:  # where all rows have one length, the first step is as large as any
-        batches = [micro_batch([example]) for example in job.train.dry_run_examples()] + [largest]
+        batches = [batch for example in job.train.dry_run_examples() for batch in micro_batches([example])] + [largest]
         offload = engine.execution.offload
         if offload.streams_weights:  # then all of a step's micro-batches are under way at once
-            missing = workload.largest_step_tokens - sum(len(batch.inputs) for batch in batches)
-            missing_rows = [Example(row, row)] * math.ceil(missing / workload.seq_len)
-            batches += split_micro_batches(missing_rows, rows, workload.seq_len, engine.packs_sequences)
+            missing = workload.largest_step_tokens - sum(batch.computed_tokens for batch in batches)
+            batches += micro_batches(_full_rows(workload, math.ceil(missing / workload.seq_len)))
+        if workload.objective.has_terms and engine.weighs_in_pass:
+            batches = [replace(batch, weigh=np.ones_like) for batch in batches]
         if offload.by_layer:
             engine.forward_backward_by_layer(batches, 1.0, check)
         else:
@@ -39,3 +50,26 @@ def dry_run(engine: Engine, job: Job, check: Callable[[], None]) -> None:
         engine.zero_grad()
     # A streamed validation takes a step's tokens at once, but holds less of each than a step does.
     next(score_batches(engine, [largest], check))
+
+
+def _full_rows(workload: Workload, count: int) -> list[Example]:
+    """Each fills a row of a micro-batch, with as many tokens shared as can be, and all its positions trained."""
+    branches = workload.most_sharing
+    tokens = np.zeros(workload.seq_len - (branches - 1), np.int32)  # each further branch has one token of its own
+    soft_targets = None
+    if k := min(workload.objective.soft_targets, workload.model_spec.config.vocab_size):
+        soft_targets = SoftTargets(np.tile(np.arange(k), (len(tokens), 1)), np.ones((len(tokens), k), np.float32))
+    example = Example(tokens, tokens, soft_targets=soft_targets)
+    return [example._replace(row=row, branch=branch) for row in range(count) for branch in range(branches)]
+
+
+def _try_sampling(engine: Engine, workload: Workload, check: Callable[[], None]) -> None:
+    """Every slot at its full length. One prompt is read and copied to all of them, so this takes few passes."""
+    slots = engine.execution.generation_slots
+    scheduler = Scheduler(engine, slots, workload.seq_len, workload.model_spec.config.vocab_size)
+    prompt = [0] * max(workload.seq_len - 2, 1)
+    for seed in range(slots):
+        scheduler.add(Request(prompt, Sampler(max_tokens=2, temperature=1, seed=seed), top_logprobs=0))
+    while scheduler.busy:
+        scheduler.step()
+        check()

@@ -9,9 +9,9 @@ from typing import TypeVar
 from homespun.backends.engine import Engine, ExecutionConfig
 from homespun.hardware.memory import release_heap
 from homespun.hardware.swap import SwapWatch
-from homespun.planning.execution import peak_bytes
+from homespun.planning.execution import fewer_slots, peak_bytes
 from homespun.training.fallback import Fallback, OverBudget, Shortage, Swapping
-from homespun.units import size
+from homespun.units import counted, size
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,8 +46,11 @@ class MemoryGuard:
         if depends_on_ram and self.swap.sustained():
             raise Swapping("The machine keeps swapping")
 
-    def retry(self, work: Callable[[], T]) -> T:
-        """Do `work`, which must change no weight, with ever smaller execution configs until it fits."""
+    def retry(self, work: Callable[[], T], sampling: bool = False) -> T:
+        """Do `work`, which must change no weight, with ever smaller execution configs until it fits.
+
+        `sampling` says that its memory goes by the slots of generation, and not by the micro-batch.
+        """
         moves_weights = False
         while True:
             try:
@@ -62,16 +65,19 @@ class MemoryGuard:
                     raise
             # This is outside the handler, whose traceback keeps the failed micro-batch's tensors alive.
             before = self.engine.execution.offload
-            self._shrink(shortage)
+            self._shrink(shortage, sampling)
             moves_weights |= self.engine.execution.offload != before
 
-    def _shrink(self, shortage: Shortage) -> None:
+    def _shrink(self, shortage: Shortage, sampling: bool) -> None:
         self.engine.zero_grad()
         self.engine.close_files()
         gc.collect()
         self._set_limits()  # which empties the allocator's cache
-        execution = self.fallback.after(shortage, self.engine.execution)
-        choices = self.fallback.describe(execution)
+        if sampling and (execution := fewer_slots(self.workload, self.engine.execution)):
+            choices = f"{counted(execution.generation_slots, 'answer')} sampled at a time"
+        else:
+            execution = self.fallback.after(shortage, self.engine.execution)
+            choices = self.fallback.describe(execution)
         log.warning(f"{shortage.reason}. Redoing the work with {choices}. The result is the same.")
         self.pack(execution)
         self.engine.execution = execution

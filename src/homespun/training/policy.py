@@ -38,7 +38,7 @@ class TrainedPolicy:
 
     def __post_init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)  # by phase, since whoever reads this last cleared it
-        self._sampler = PolicySampler(self.job, self.parallel.engine, self._check_while_sampling)
+        self._sampler = PolicySampler(self.job, self.parallel.engine, self.check_while_sampling)
         self._initial_weights = InitialWeights(self.job, self.parallel.engine, self.check_in)
 
     @property
@@ -78,7 +78,7 @@ class TrainedPolicy:
     def sample(self, prompts: Sequence[Example], step: int, count: int = 1, greedy: bool = False) -> list[list[Sample]]:
         assert not self.parallel.lockstep, "the processes would take different numbers of forward passes"
         with self.timing("sampling"):
-            return self.within_memory(lambda: self._sampler.sample(prompts, step, count, greedy))
+            return self.guard.retry(lambda: self._sampler.sample(prompts, step, count, greedy), sampling=True)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -114,7 +114,7 @@ class TrainedPolicy:
         self.check_in()
         self.guard.check()
 
-    def _check_while_sampling(self) -> None:
+    def check_while_sampling(self) -> None:
         """The heap is not trimmed, as the trimmer's margins are tuned for micro-batches."""
         self.check_in()
         self.guard.check(trim=False)

@@ -76,7 +76,7 @@ def open_trainer(
         parallel = make_parallel(engine, saved)
 
         config = _with_intervals(job, plan, parallel, state)
-        clock = RunClock(config, job.workload.steps, monitor.clock, started, validation_steps(plan, job.val.tokens))
+        clock = RunClock(config, job.workload.steps, monitor.clock, started, validation_steps(plan, job.val))
         config_as_run = _with_choices(config, plan)
 
         recorder = None
@@ -119,9 +119,11 @@ def _with_intervals(job: Job, plan: DevicePlan, parallel: Parallel, state: Train
 
 
 def _default_eval_every(job: Job, plan: DevicePlan) -> int:
-    eval_every = default_eval_every(plan, job.val.tokens)
+    eval_every = default_eval_every(plan, job.val)
     steps = job.workload.steps
     is_cheap = job.val.tokens <= MAX_VAL_SHARE_OF_EPOCH * job.train.tokens
+    if steps and job.workload.objective.samples:  # a step's reward is noisy, so the validations are the run's curve
+        return min(eval_every, eval_every_for_epochs(steps_per_epoch=1, steps=steps))
     if (job.base or job.parent) and steps and is_cheap:
         return min(eval_every, eval_every_for_epochs(job.train.steps_for_epochs(1, job.config.batch_size), steps))
     return eval_every
@@ -160,7 +162,7 @@ def _facts_for_the_doctor(plan: DevicePlan) -> dict[str, Any]:
         "processes": workload.processes,
         "sharded": workload.shards > 1,
         "steps": workload.steps,
-        "step_tokens": workload.step_tokens,
+        "step_tokens": workload.whole_step_tokens,
         "ceiling": {"flops": roofline.flops, "bandwidth": roofline.bandwidth, "exponentials": roofline.exponentials},
         "useful_flops": useful_flops(workload),
         "costs": costs,

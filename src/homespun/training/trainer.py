@@ -85,7 +85,7 @@ class Trainer:
         """Train to the end, yielding an event for each step and each validation."""
         state = self.state
         try:
-            self.policy.within_memory(lambda: dry_run(self.engine, self.job, self.policy.check))
+            dry_run(self.policy)
             self.job.objective.start(self.policy, state.step)
             # A fine-tune begins with a validation, and any run may have stopped just before one.
             yield from self._validate_and_save(save_due=False)

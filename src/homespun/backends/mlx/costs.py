@@ -9,6 +9,7 @@ from homespun.backends.engine import ExecutionConfig
 from homespun.backends.layer_shape import LayerShape, largest, plain_delta_bytes
 from homespun.backends.memory_terms import GPU_SLACK, MB
 from homespun.backends.mlx import delta_kernel, offload_costs
+from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.workload import FLOAT32, Workload, itemsize_of
 from homespun.hardware.devices import Device, Precision
 from homespun.hardware.known_devices import Roofline
@@ -55,6 +56,10 @@ class MlxCosts:
 
     def packs_sequences(self, config: ModelConfig) -> bool:
         return not config.library  # mlx-lm's layers cannot be told where a sequence ends
+
+    def shares_prefixes(self, config: ModelConfig) -> bool:
+        is_enabled = "shared_prefixes" not in self.device.disabled
+        return is_enabled and self.packs_sequences(config) and can_share_prefixes(config)
 
     def requires_blockwise(self, config: ModelConfig, seq_len: int) -> bool:
         # MLX's own attention neither computes a pattern nor skips what lies outside a sliding window.
@@ -291,7 +296,7 @@ class MlxCosts:
             all_scores = time_terms.over_passes(workload, execution.recompute, scores)
             traffic += 6 * itemsize_of(execution.precision) * all_scores  # as on a CPU
         if not self._has_fused_loss(config):
-            traffic += UNFUSED_LOGIT_TRAFFIC * workload.step_tokens * workload.trained_share * config.vocab_size
+            traffic += UNFUSED_LOGIT_TRAFFIC * workload.step_targets * config.vocab_size
         return Cost(traffic=traffic)
 
     def _attention_memory(self, workload: Workload, execution: ExecutionConfig) -> int:

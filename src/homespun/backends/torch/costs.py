@@ -11,6 +11,7 @@ from homespun.backends.costs import Cost, ExecutionOptions, MicroBatchMemory, Of
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.layer_shape import DELTA_SLABS, LayerShape, plain_delta_bytes
 from homespun.backends.memory_terms import GPU_SLACK, MB
+from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.torch import by_layer_terms
 from homespun.backends.workload import FLOAT32, Workload, itemsize_of
 from homespun.hardware.devices import Device, Precision
@@ -51,6 +52,10 @@ class TorchCosts:
     def packs_sequences(self, config: ModelConfig) -> bool:
         # MPS keeps a graph for every shape, and nothing shows that a library's model would keep sequences apart.
         return self.device.kind != "metal" and not config.library
+
+    def shares_prefixes(self, config: ModelConfig) -> bool:
+        is_enabled = "shared_prefixes" not in self.device.disabled
+        return is_enabled and self.packs_sequences(config) and can_share_prefixes(config)
 
     def requires_blockwise(self, config: ModelConfig, seq_len: int) -> bool:
         if config.pattern or any(attention.soft_cap for attention in config.attentions):  # beyond every fused kernel
@@ -94,10 +99,11 @@ class TorchCosts:
             width = workload.model_spec.config.width
             gaps = (execution.recompute + workload.active_layers) // 2 if execution.mlp_tile else execution.recompute
             activations += gaps * offload_terms.pass_tokens(workload, execution) * width * FLOAT32
+        attention = self._attention_memory(workload, execution) + memory_terms.repeated_prefixes(workload, execution)
         slack = self._slack(workload, execution)
         return MicroBatchMemory(
             activations=int(activations * slack),
-            attention=int(self._attention_memory(workload, execution) * slack),
+            attention=int(attention * slack),
             loss=int(loss * slack),
             vision=int(memory_terms.vision_tower(workload, execution) * slack),
         )

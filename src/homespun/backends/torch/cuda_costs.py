@@ -59,9 +59,10 @@ class CudaCosts(TorchCosts):
             activations = max(kept, terms.backward_peak(workload, execution, kernels) - loss)
         # Validation keeps no activations, but makes float32 copies of the logits.
         loss = max(loss, cuda_step_terms.validation_bytes(workload, execution, kernels) - activations)
+        attention = self._attention_memory(workload, execution) + memory_terms.repeated_prefixes(workload, execution)
         return MicroBatchMemory(
             activations=int(GAPS * activations),
-            attention=int(GPU_SLACK * self._attention_memory(workload, execution)),
+            attention=int(GPU_SLACK * attention),
             loss=int(GAPS * loss),
             vision=int(GPU_SLACK * memory_terms.vision_tower(workload, execution)),
         )

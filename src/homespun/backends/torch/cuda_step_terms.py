@@ -179,7 +179,7 @@ def _head_copy(workload: Workload, kernels: Kernels) -> int:
 
 def forward_backward(workload: Workload, execution: ExecutionConfig, kernels: Kernels, micro_batches: int) -> Launches:
     tokens = workload.step_tokens
-    targets = tokens * workload.trained_share
+    targets = workload.step_targets
     chunks = micro_batches * math.ceil(targets / micro_batches / execution.loss_chunk)
     tiles = time_terms.count_tiles(workload, execution, micro_batches)
     head_work = _streamed_head_work if execution.offload.tables else _head_work
