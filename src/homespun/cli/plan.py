@@ -138,7 +138,7 @@ def _print_execution(plan: Plan) -> None:
     if sampling := plan.sampling:
         print_result(
             f"Sampling {sampling.answers} answers of up to {sampling.max_new_tokens} tokens in a step, "
-            f"{sampling.slots} at a time in {size(sampling.bytes)}; about {sampling.share:.0%} of the time"
+            f"{plan.generation_slots} at a time in {size(sampling.bytes)}; about {sampling.share:.0%} of the time"
         )
     if plan.image_tokens:
         print_result(f"Images   up to {plan.image_tokens:,} tokens each; about {plan.step_tokens:,} tokens in a step")

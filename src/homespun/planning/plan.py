@@ -91,6 +91,7 @@ class Plan:
     offload_cost: OffloadCost | None = None
     # Where the run fits only by offloading: each of `alternatives`, and the 4-bit model if that is not among them.
     comparisons: list[Comparison] = field(default_factory=list)
+    generation_slots: int = 0
     sampling: SamplingPlan | None = None  # None unless each step samples its answers
     scoring_ahead: ScoringAhead | None = None  # None unless the data is scored before step 1
 
@@ -124,7 +125,6 @@ def make_plan(
         sampling = SamplingPlan(
             answers=workload.step_examples,
             max_new_tokens=workload.objective.max_new_tokens,
-            slots=execution.generation_slots,
             bytes=sampling_bytes(workload, execution),
             share=sampling_seconds(workload, device, execution, roofline, bandwidths) / seconds_per_step,
         )
@@ -158,6 +158,7 @@ def make_plan(
         seconds=seconds,
         mlp_tile=execution.mlp_tile,
         offload=execution.offload or None,
+        generation_slots=execution.generation_slots,
         sampling=sampling,
         scoring_ahead=ahead,
     )

@@ -22,8 +22,7 @@ class SamplingPlan:
 
     answers: int  # in a step
     max_new_tokens: int
-    slots: int  # how many are generated at once
-    bytes: int  # that it takes meanwhile. The passes use the same memory afterwards
+    bytes: int  # with `Plan.generation_slots` answers at once. The passes use the same memory afterwards
     share: float  # of a step's time, if every answer reaches `max_new_tokens`
 
 

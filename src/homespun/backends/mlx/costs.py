@@ -174,7 +174,8 @@ class MlxCosts:
     def _row_padding(self, workload: Workload) -> float:
         """At most how many times a micro-batch's tokens the rows are that attention is given."""
         is_packed = workload.lengths and self.packs_sequences(workload.model_spec.config)
-        return MAX_ROW_PADDING if is_packed and self.device.kind == "metal" else 1.0
+        padding = MAX_ROW_PADDING if is_packed and self.device.kind == "metal" else 1.0
+        return padding * workload.most_sharing  # each sequence has its own copy of a shared prefix
 
     def _activations(self, workload: Workload, execution: ExecutionConfig, in_turn: int) -> int:
         """The shared estimate and what MLX keeps beyond it. The backward pass reuses `in_turn` bytes of other parts."""
@@ -272,6 +273,9 @@ class MlxCosts:
             per_logit = 2 * itemsize + UNFUSED_LOGIT_COPIES * FLOAT32
         else:
             per_logit = itemsize + FLOAT32
+
+        if workload.objective.soft_targets:
+            per_logit += itemsize
 
         per_weight = 0
         if model_spec.head in model_spec.quantized and self._metal_uses("mlx_quantized_matmul"):
