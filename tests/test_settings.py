@@ -83,6 +83,8 @@ ELSEWHERE = {
     "nll_weight simpo_gamma desirable_weight undesirable_weight": "loss_and_gradient_are_trls",
     "reward_weights": "loss_and_gradient_are_those_of_trls_grpo",
     "reward_timeout": "a_reward_that_fails_stops_the_run_which_goes_on_once_it_is_mended",
+    "teacher_top_k": "a_few_tokens_and_the_rest_give_the_divergence_of_those_outcomes",
+    "on_policy": "the_rows_decide_whose_answers_are_taught",
     "method": "a_taught_fact_survives_every_export",
     "adapter": "starts_from_an_adapter_of_peft_or_mlx_lm",
     "image_max_pixels": "larger_images_cost_more_and_a_7b_model_fits_24_gb",

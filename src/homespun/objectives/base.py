@@ -73,6 +73,13 @@ class Sample(NamedTuple):
     entropy: float  # of the model's distribution, summed over the answer's tokens
 
 
+class TopLogprobs(NamedTuple):
+    """A model's likeliest tokens at each trained position of an example. Both are (trained positions, k)."""
+
+    ids: Array
+    logprobs: Array
+
+
 class Policy(Protocol):
     """What an objective may ask of the model that is being trained, and of the other processes.
 
@@ -101,6 +108,9 @@ class Policy(Protocol):
 
     def as_reference(self) -> AbstractContextManager[None]:
         """Have `logprobs` compute with those weights meanwhile, which swaps them in only once for many calls."""
+
+    def teacher_logprobs(self, examples: Sequence[Example]) -> list[TopLogprobs]:
+        """For a run with a teacher. On given data, the examples must be those of a step or of a validation."""
 
     def sample(self, prompts: Sequence[Example], step: int, count: int = 1, greedy: bool = False) -> list[list[Sample]]:
         """`count` answers to each prompt, as its branches, with the weights as they are now and without dropout.

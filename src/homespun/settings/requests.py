@@ -24,6 +24,7 @@ class PythonRequest(Request):
 
     model: Any = _widened("model", "What train returned will do for a run.")
     continue_from: Any = _widened("continue_from", "What train returned will do.")
+    teacher: Any = _widened("teacher", "What train returned will do.")
     data: Any = _widened(
         "data", "It may also be rows in memory: a list of dicts, a data frame, a Dataset, or a list of these."
     )

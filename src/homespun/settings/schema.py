@@ -213,7 +213,9 @@ class Settings(BaseModel):
         "The default follows from the data, reward and teacher."
     )
     beta: float | None = derived(
-        "As in TRL: the strength of the preference term, or in GRPO the weight of the KL penalty.", ge=0
+        "As in TRL: the strength of the preference term, or in GRPO the weight of the KL penalty. "
+        "In distillation, 0 is the forward KL and 1 the reverse.",
+        ge=0,
     )
     nll_weight: float | None = derived(
         "DPO and SimPO add this times the chosen answers' next-token loss, which keeps them likely. Default: 0.", ge=0
@@ -234,6 +236,13 @@ class Settings(BaseModel):
     )
     temperature: float | None = derived("The temperature at which answers are sampled for training. Default: 1.", gt=0)
     teacher: str | None = setting(None, "The model to distill from: a Hugging Face id, a folder or one of your runs.")
+    teacher_top_k: int | None = derived(
+        "How many of the teacher's likeliest tokens are matched at each position. The rest count as one. Default: 32.",
+        gt=0,
+    )
+    on_policy: bool | None = derived(
+        "Distill on answers that the student samples, and not on the data's. Default: if the rows have no answers."
+    )
 
     # Images
     image_max_pixels: Count | None = setting(

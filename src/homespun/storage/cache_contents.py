@@ -19,6 +19,7 @@ KINDS = {
     "hub": "rows of hub datasets",
     "hub-blocks": "unfinished downloads",
     "packed": "packed base models",
+    "teachers": "teachers' log-probabilities",
     "kernels": "compiled kernels",
     "selftest": "self-test verdicts",
     "mlx-lm-verdicts": "self-test verdicts",
@@ -33,7 +34,8 @@ KINDS = {
 }
 FILE_KINDS = ("digests", "needs")  # An entry of any other kind is a folder.
 ENTRY_NAME = re.compile(r"[0-9a-f]{24}")
-NAME_IN_ENTRY = re.compile(r"ready|lock|rates\.json|beaten|[0-9a-f]{24}\.json|\d+")  # the last is a block's offset
+# The last is a block's offset.
+NAME_IN_ENTRY = re.compile(r"ready|lock|rates\.json|beaten|logprobs\.sqlite(-journal)?|[0-9a-f]{24}\.json|\d+")
 
 
 def entries(kind: str) -> Iterator[Path]:

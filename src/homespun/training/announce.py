@@ -15,6 +15,7 @@ from homespun.runs.folder import RunFolder
 from homespun.runs.manifest import Lineage
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings
+from homespun.teaching.suitability import warn_of_other_template
 from homespun.training.job import Job
 from homespun.training.parent import continue_command
 from homespun.units import counted, number, size
@@ -34,6 +35,8 @@ def announce_job(job: Job) -> None:
         log.info(
             f"Chats use {_whose_template(job)} template, and answers end with {job.tokenizer.config['eos_token']}."
         )
+        if job.teacher:
+            warn_of_other_template(job.teacher, job.tokenizer)
 
     trained = (
         f", {config.method} with {number(workload.trained_parameters)} trained" if workload.model_spec.lora else ""

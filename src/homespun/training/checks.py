@@ -22,6 +22,8 @@ def refuse_unused(settings: Settings, keys: Iterable[str], reason: str) -> None:
 def check_config(settings: Settings, config: RunConfig) -> None:
     """`config` is `settings` with the defaults filled in."""
     _check_optimizer(settings, config)
+    if config.objective == "distill":
+        _check_distillation(config)
     if not config.patience:
         refuse_unused(settings, ["min_delta"], "patience is not set")
     if "wandb" not in config.track:
@@ -47,6 +49,16 @@ def check_pattern(pattern: AttentionPattern, data_kind: DataKind, seq_len: int) 
         raise InputError(f"attention_mask: prefix needs a length for text. {advice}")
     if pattern.prefix >= seq_len:
         raise InputError(f"attention_mask: a prefix of that length leaves nothing to train on. {advice}")
+
+
+def _check_distillation(config: RunConfig) -> None:
+    if config.beta and config.beta > 1:
+        raise InputError(f"beta is {config.beta:g}. In distillation it goes from 0 (forward KL) to 1 (reverse KL).")
+    if config.minutes and not config.on_policy:
+        raise InputError(
+            "The teacher scores a run's rows before its first step, so the length cannot be in minutes. "
+            "Give --steps, --epochs or --tokens."
+        )
 
 
 def _check_optimizer(settings: Settings, config: RunConfig) -> None:

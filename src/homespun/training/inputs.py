@@ -113,6 +113,8 @@ def input_digests(spec: JobSpec, files: DataFiles) -> dict[str, str]:
     digests |= data_digests(spec, files)
     if config.reward:
         digests["reward"] = entries_digest(config.reward)
+    if spec.teacher:
+        digests["teacher"] = spec.teacher.key
     if spec.parent:  # its folder holds all that came of the other inputs, so they may be gone
         return digests | {"continue_from": spec.parent.key}
     digests["tokenizer"] = spec.named_tokenizer.key if spec.named_tokenizer else ""

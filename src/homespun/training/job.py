@@ -25,6 +25,7 @@ from homespun.settings.presets import LENGTH_DEPENDENT, finetuning_batch_size, f
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS
 from homespun.storage.safetensors_io import Array
+from homespun.teaching.suitability import refuse_images, require_readable, require_same_tokens
 from homespun.training.datasets import load_datasets
 from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
@@ -57,6 +58,7 @@ class Job:
     parent: Parent | None = None  # the run whose checkpoint this one starts from
     lineage: Lineage | None = None  # with a parent
     choice: Choice | None = None  # how the command came to its objective
+    teacher: Pretrained | None = None
 
     @property
     def earlier_updates(self) -> int:
@@ -123,6 +125,9 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         if config.tokenizer:
             config = config.replace(vocab_size=tokenizer.size)
 
+    if spec.teacher and not spec.base:
+        require_same_tokens(spec.teacher, tokenizer, is_pretraining=not spec.parent)
+
     lineage = spec.lineage
     if spec.parent and not resuming:
         lineage = new_lineage(spec, files, tokenizer)
@@ -143,7 +148,7 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
     ):
         config = _with_finetuning_length(spec, config, train)
 
-    workload = _workload(config, model_spec).with_data(train, val)
+    workload = _workload(config, model_spec, spec.teacher).with_data(train, val)
     if config.epochs:
         workload = replace(workload, steps=train.steps_for_epochs(config.epochs, config.batch_size))
     elif config.tokens:
@@ -156,6 +161,9 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         config = config.replace(lr=rewarmed_lr(spec.parent, config, workload.steps, lineage.steps))
     if config.epochs and not resuming:
         _warn_of_few_steps(config, config.epochs, train)
+    if spec.teacher:
+        refuse_images(train, val)
+        require_readable(spec.teacher, model_spec, tokenizer, workload.seq_len)
     if workload.steps and config.start_step >= workload.steps:
         raise InputError(f"start_step is {config.start_step}, and the whole run has {workload.steps} steps.")
 
@@ -174,19 +182,23 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         parent=spec.parent,
         lineage=lineage,
         choice=spec.choice,
+        teacher=spec.teacher,
     )
 
 
 def workload_of(spec: JobSpec) -> Workload:
     """The workload as far as it is known without the data: every row is taken to be full."""
-    return _workload(spec.config, spec.model_spec)
+    return _workload(spec.config, spec.model_spec, spec.teacher)
 
 
-def _workload(config: RunConfig, model_spec: ModelSpec) -> Workload:
+def _workload(config: RunConfig, model_spec: ModelSpec, teacher: Pretrained | None) -> Workload:
     steps = config.steps
     if config.tokens:
         steps = -(-config.tokens // (config.batch_size * config.seq_len))
     optimizer, work = Optimizer.of(config), objective_work(config)
+    if teacher:
+        k = min(work.soft_targets, teacher.model_spec.config.vocab_size)
+        work = replace(work, teacher=teacher.model_spec, soft_targets=k)
     return Workload(model_spec, optimizer, config.seq_len, config.batch_size, steps, config.minutes, objective=work)
 
 

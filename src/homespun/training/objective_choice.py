@@ -4,7 +4,7 @@ To add an objective, write it in `objectives/`, add its name and settings to the
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from homespun.backends.objective_work import NEXT_TOKEN_WORK, ObjectiveWork
@@ -14,6 +14,7 @@ from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
 from homespun.model.spec import ModelSpec
 from homespun.objectives.base import Objective
+from homespun.objectives.distill import Distill
 from homespun.objectives.kto import Kto
 from homespun.objectives.next_token import NextToken
 from homespun.objectives.pairs import Dpo, Orpo, Simpo
@@ -68,8 +69,15 @@ def _grpo_work(config: RunConfig) -> ObjectiveWork:
     )
 
 
-def _not_built(inputs: ObjectiveInputs) -> Objective:
-    raise InputError(f"objective {inputs.config.objective} is not built yet.")
+def _distill_work(config: RunConfig) -> ObjectiveWork:
+    assert config.teacher_top_k
+    return ObjectiveWork(has_terms=True, soft_targets=config.teacher_top_k, max_new_tokens=config.max_new_tokens or 0)
+
+
+def _distill(inputs: ObjectiveInputs) -> Objective:
+    config = inputs.config
+    assert config.beta is not None
+    return Distill(config.beta, bool(config.on_policy), inputs.val)
 
 
 # Where no setting decides, the default is the first that takes the data as it is.
@@ -133,13 +141,28 @@ OBJECTIVES = {
         length={"steps": 200},
     ),
     "distill": ObjectiveEntry(
-        title="distillation",
-        data_kinds=("chat", "text"),
-        build=_not_built,
-        settings={"teacher": None, "temperature": 1.0},
+        work=_distill_work,
+        title="distillation on given data",
+        data_kinds=("chat", "text", "preferred"),
+        build=_distill,
+        settings={"teacher": None, "teacher_top_k": 32, "on_policy": False, "beta": 0.0},
         requires="teacher",
+        needs_trained_model=False,
     ),
 }
+ON_POLICY_DISTILL = replace(
+    OBJECTIVES["distill"],
+    title="distillation on the student's own answers",
+    data_kinds=("prompts",),
+    settings={
+        **OBJECTIVES["distill"].settings,
+        "on_policy": True,
+        "beta": 1.0,
+        "max_new_tokens": 256,
+        "temperature": 1.0,
+    },
+    needs_trained_model=True,
+)
 
 
 class Choice(NamedTuple):
@@ -148,8 +171,12 @@ class Choice(NamedTuple):
     data_kind: DataKind  # as which the objective opens them
     reason: str
 
+    @property
+    def entry(self) -> ObjectiveEntry:
+        return _entry(self.objective, on_policy=self.data_kind.name == "prompts")
+
     def __str__(self) -> str:
-        text = f"Objective: {self.objective} ({OBJECTIVES[self.objective].title}), {self.reason}."
+        text = f"Objective: {self.objective} ({self.entry.title}), {self.reason}."
         if self.data_kind is PREFERRED:
             return f"{text} Only the chosen or good answers are used."
         if (self.found, self.data_kind) == (PAIRS, LABELLED):
@@ -160,7 +187,9 @@ class Choice(NamedTuple):
 def choose(settings: Settings, found: DataKind, inherited: str | None = None) -> Choice:
     """`found` is the kind of the data, and `inherited` the objective of the run to continue, if it is to be kept."""
     objective, reason = _asked_for(settings) or _implied(found, inherited)
-    entry = OBJECTIVES[objective]
+    entry = _entry(objective, found.name == "prompts" if settings.on_policy is None else settings.on_policy)
+    if objective == "distill" and not entry.settings["on_policy"]:
+        refuse_unused(settings, ["max_new_tokens", "temperature"], "on_policy is off, so no answers are sampled")
     refuse_unused(
         settings,
         [name for name in OBJECTIVE_SETTINGS if name not in entry.settings],
@@ -170,6 +199,11 @@ def choose(settings: Settings, found: DataKind, inherited: str | None = None) ->
         raise InputError(f"objective {objective} needs {flag(entry.requires)}.")
 
     data_kind = _kind_that_reads(entry, found)
+    if data_kind is None and settings.on_policy is not None:
+        raise InputError(
+            f"on_policy cannot be {'on' if settings.on_policy else 'off'}: the data holds {found.description}. "
+            "Leave that setting out."
+        )
     if data_kind is None:
         kinds = [kind_named(name) for name in entry.data_kinds]
         needed = " or ".join(kind.description for kind in kinds if kind is not PREFERRED)
@@ -183,27 +217,28 @@ def choose(settings: Settings, found: DataKind, inherited: str | None = None) ->
 
 def inherited_objective(objective: str, found_before: DataKind, found: DataKind) -> str | None:
     """A continued run keeps its parent's objective on the same kind of data, and on any that is made for it."""
-    return objective if found is found_before or found.name in OBJECTIVES[objective].data_kinds else None
+    entry = _entry(objective, on_policy=found.name == "prompts")
+    return objective if found is found_before or found.name in entry.data_kinds else None
 
 
 def assumed_data_kind(settings: Settings) -> DataKind | None:
     """For a plan without data. None if the objective takes text as well as chats."""
     objective, _ = _asked_for(settings) or ("sft", "")
-    names = OBJECTIVES[objective].data_kinds
+    names = _entry(objective, bool(settings.on_policy)).data_kinds
     return None if "text" in names else kind_named(names[0])
 
 
 def require_trained_model(choice: Choice, model: str) -> None:
-    if OBJECTIVES[choice.objective].needs_trained_model:
+    if choice.entry.needs_trained_model:
         raise InputError(
             f"objective is {choice.objective}, {choice.reason}. That improves a trained model, and {model} is "
             "untrained. Give --model a hub id, a model folder or a run."
         )
 
 
-def own_defaults(objective: str) -> dict[str, Any]:
+def own_defaults(choice: Choice) -> dict[str, Any]:
     """The objective and its settings."""
-    return {"objective": objective, **OBJECTIVES[objective].settings}
+    return {"objective": choice.objective, **choice.entry.settings}
 
 
 def finetuning_pace(objective: str, method: str, optimizer: str | None) -> dict[str, Any]:
@@ -222,6 +257,10 @@ def choose_objective(inputs: ObjectiveInputs) -> Objective:
 
 def objective_work(config: RunConfig) -> ObjectiveWork:
     return OBJECTIVES[config.objective].work(config)
+
+
+def _entry(objective: str, on_policy: bool) -> ObjectiveEntry:
+    return ON_POLICY_DISTILL if objective == "distill" and on_policy else OBJECTIVES[objective]
 
 
 def _asked_for(settings: Settings) -> tuple[str, str] | None:

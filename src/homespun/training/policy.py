@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from homespun.cluster.parallel import Parallel
 from homespun.data.batching import Example, ExampleKey
 from homespun.errors import Stopped
-from homespun.objectives.base import Sample
+from homespun.objectives.base import Sample, TopLogprobs
 from homespun.scoring.perplexity import score_batches
 from homespun.storage.safetensors_io import Array
+from homespun.teaching.loaded import LoadedTeacher
+from homespun.teaching.stored import StoredTeacher
 from homespun.training.fallback import OutOfMemory
 from homespun.training.initial_weights import InitialWeights
 from homespun.training.job import Job
@@ -35,6 +37,7 @@ class TrainedPolicy:
     is_updated: Callable[[], bool]  # whether this run has changed the weights
     clock: Callable[[], float] = time.monotonic
     received_signal: Callable[[], int] = lambda: 0
+    teacher: LoadedTeacher | StoredTeacher | None = None
 
     def __post_init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)  # by phase, since whoever reads this last cleared it
@@ -74,6 +77,19 @@ class TrainedPolicy:
         # Even a continued run's first validation computes with its parent's moving average.
         may_differ = self.is_updated() or (self.job.parent and self.job.config.average)
         return self._initial_weights.loaded() if may_differ else nullcontext()
+
+    def teacher_logprobs(self, examples: Sequence[Example]) -> list[TopLogprobs]:
+        teacher = self.teacher
+        assert teacher
+        if isinstance(teacher, StoredTeacher):
+            return teacher.top_logprobs(examples)
+
+        def score() -> list[TopLogprobs]:
+            teacher.follow(self.parallel.engine.execution)
+            return teacher.top_logprobs(examples, self.check)
+
+        with self.timing("teacher"):
+            return self.within_memory(score)
 
     def sample(self, prompts: Sequence[Example], step: int, count: int = 1, greedy: bool = False) -> list[list[Sample]]:
         assert not self.parallel.lockstep, "the processes would take different numbers of forward passes"

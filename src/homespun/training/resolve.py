@@ -23,11 +23,13 @@ from homespun.loading.sources import open_model
 from homespun.loading.towers import has_unloaded_tower, with_tower
 from homespun.model.config import preset_config, read_model_config
 from homespun.model.spec import ModelSpec
+from homespun.runs.folder import RUNS
 from homespun.runs.manifest import Lineage
 from homespun.settings.presets import DEMO, PRESETS, pretraining_defaults
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS, LORA_SETTINGS, VISION_SETTINGS, Settings
 from homespun.storage import hub
+from homespun.teaching.suitability import require_same_tokens
 from homespun.training.checks import check_config, check_pattern, refuse_unused
 from homespun.training.finetuning import check_seq_len, finetuned_hf_config, finetuned_model_spec, method_defaults
 from homespun.training.objective_choice import (
@@ -73,6 +75,7 @@ class JobSpec:
     parent: Parent | None = None  # the run to continue, whose model this is. Then only adapters have a `base`
     lineage: Lineage | None = None  # what a continued run stored when it began, if it is being resumed
     choice: Choice | None = None  # how the command came to its objective
+    teacher: Pretrained | None = None
 
     @property
     def found_kind(self) -> DataKind:
@@ -190,11 +193,25 @@ def resolve(
 
     names = {"name": run_name(settings), "model": model}
     paths = _absolute_data(data, val_data) | _absolute_paths(settings)
-    config = RunConfig.model_validate(defaults | own_defaults(choice.objective) | values | paths | names)
+    config = RunConfig.model_validate(defaults | own_defaults(choice) | values | paths | names)
     check_config(settings, config)
-    return JobSpec(
-        settings, config, data_kind, base, architecture, FINETUNING_SPLIT if base else FIRST_SPLIT, choice=choice
-    )
+    split_version = FINETUNING_SPLIT if base else FIRST_SPLIT
+    return _with_teacher(JobSpec(settings, config, data_kind, base, architecture, split_version, choice=choice))
+
+
+def _with_teacher(spec: JobSpec) -> JobSpec:
+    if not spec.config.teacher:
+        return spec
+    try:
+        teacher = open_model(spec.config.teacher, trusted=spec.settings.trust_remote_code)
+    except InputError as error:
+        raise InputError(f"Cannot open the teacher: {error}") from None
+    if teacher.path.resolve() == (RUNS / spec.config.name).resolve():
+        raise InputError(f"{RUNS / spec.config.name} is the teacher, so it cannot be this run too. Use another --name.")
+    if spec.base:  # any other student's tokenizer is settled with its data
+        require_same_tokens(teacher, spec.base.tokenizer, is_pretraining=False)
+    name = teacher.name if hub.is_hub_id(teacher.name) else str(teacher.path)
+    return replace(spec, config=spec.config.replace(teacher=name), teacher=teacher)
 
 
 def _resolve_continued(
@@ -217,7 +234,10 @@ def _resolve_continued(
         choice = _continued_choice(settings, parent, _kind_of_parents_data(settings, parent, values))
     data_kind = choice.data_kind
     if choice.objective != parent.config.objective:
-        values = _with_new_objective(values, settings, choice.objective)
+        values = _with_new_objective(values, settings, choice)
+    elif choice.entry.settings.get("on_policy") != parent.config.on_policy:
+        same_teacher = {key: values[key] for key in ("teacher", "teacher_top_k")}
+        values = _with_new_objective(values, settings, choice) | same_teacher
 
     if not data_kind.uses_chat_template:
         refuse_unused(settings, ["chat_template", "train_on"], "the data is plain text")
@@ -238,10 +258,13 @@ def _resolve_continued(
     check_config(settings, config)
     base = base or parent.open_base(settings.trust_remote_code)
     split_version = FINETUNING_SPLIT if parent.manifest.base else FIRST_SPLIT
-    return JobSpec(settings, config, data_kind, base, None, split_version, parent, choice=choice)
+    return _with_teacher(JobSpec(settings, config, data_kind, base, None, split_version, parent, choice=choice))
 
 
 def _continued_choice(settings: Settings, parent: Parent, found: DataKind) -> Choice:
+    keeps_objective = settings.objective in (None, parent.config.objective) and not settings.reward
+    if keeps_objective and settings.on_policy is None and found is parent.found_kind:
+        settings = settings.replace(on_policy=parent.config.on_policy)
     return choose(settings, found, inherited_objective(parent.config.objective, parent.found_kind, found))
 
 
@@ -252,10 +275,10 @@ def _kind_of_parents_data(settings: Settings, parent: Parent, values: dict[str, 
     return _data_kind(values["data"], settings.replace(columns=values["columns"]), base=None)
 
 
-def _with_new_objective(values: dict[str, Any], settings: Settings, objective: str) -> dict[str, Any]:
+def _with_new_objective(values: dict[str, Any], settings: Settings, choice: Choice) -> dict[str, Any]:
     """What the parent chose for its own objective gives way to the new one's defaults."""
     left_behind = {*OBJECTIVE_SETTINGS, *LENGTH_SETTINGS, "train_on"}
-    defaults = own_defaults(objective) | finetuning_pace(objective, values["method"], values["optimizer"])
+    defaults = own_defaults(choice) | finetuning_pace(choice.objective, values["method"], values["optimizer"])
     kept = {key: value for key, value in values.items() if key not in left_behind or key in settings.given}
     return kept | {key: value for key, value in defaults.items() if key not in settings.given}
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from homespun.backends.engine import Engine
@@ -19,11 +19,15 @@ from homespun.runs.recorder import Recorder
 from homespun.runs.state import TrainState
 from homespun.settings.run_config import RunConfig
 from homespun.storage.safetensors_io import Array
+from homespun.teaching.loaded import LoadedTeacher
+from homespun.teaching.placement import Placement
+from homespun.teaching.stored import StoredTeacher
 from homespun.training.announce import announce_plan, announce_start
 from homespun.training.clock import RunClock, default_eval_every, eval_every_for_epochs, validation_steps
 from homespun.training.engine_loader import EngineLoader
 from homespun.training.job import Job
 from homespun.training.monitor import Monitor
+from homespun.training.teacher import ALONE, Neighbours, load_teacher, store_teacher
 from homespun.training.trainer import Trainer
 from homespun.units import round_up
 
@@ -43,6 +47,7 @@ def open_trainer(
     received_signal: Callable[[], int] = lambda: 0,
     make_parallel: MakeParallel = lambda engine, saved: SingleDevice(engine),
     note_progress: Callable[[], None] = lambda: None,
+    neighbours: Neighbours = ALONE,
 ) -> Iterator[Trainer]:
     """Without a `folder`, nothing is written. `note_progress` is called between tensors, micro-batches and layers."""
 
@@ -52,11 +57,25 @@ def open_trainer(
         if plan.workload.processes == 1 and received_signal():
             raise Stopped(received_signal())
 
+    def check_in_for_teacher() -> None:
+        """No step has begun, so any process may stop."""
+        note_progress()
+        if received_signal():
+            raise Stopped(received_signal())
+
     state = checkpoint.state if checkpoint else new_state(job)
     state.placement = plan.placement
     announce_plan(job.config, plan, job.base)
     if folder:
         announce_start(folder, checkpoint)
+
+    teacher: LoadedTeacher | StoredTeacher | None = None
+    placement = None
+    if job.teacher and job.config.on_policy:
+        placement = Placement.beside_student(job.teacher, plan).tested()
+        plan = replace(plan, device=placement.device)  # a fast path is turned off for the whole process
+    elif job.teacher:
+        teacher = store_teacher(job, job.teacher, plan, state.step, neighbours, check_in_for_teacher)
 
     loader = EngineLoader(job, plan, check_in)
     loader.pack(plan.execution)  # like tokenizing, this is done once for many runs, and is not on the run's clock
@@ -66,6 +85,8 @@ def open_trainer(
         started = monitor.clock() - state.seconds  # loading and compiling count towards `minutes`
         facts = _facts_for_the_doctor(plan)  # this times the device, which must not need memory beside the model
 
+        if placement:  # it comes first, so that the student's limits on memory are those that hold
+            teacher = load_teacher(job, placement)
         start_from = checkpoint or (job.parent.checkpoint if job.parent else None)
         saved = start_from.tensors(*FILES) if start_from else {}
         guard = loader.load(saved)
@@ -85,7 +106,9 @@ def open_trainer(
             monitor.write = recorder.write_health
         monitor.step = state.step
         monitor.note("start", settings=config_as_run.model_dump(), seconds=clock.elapsed() - state.seconds, **facts)
-        yield Trainer(job, parallel, state, clock, guard, monitor, recorder, received_signal, check_in)
+        trainer = Trainer(job, parallel, state, clock, guard, monitor, recorder, received_signal, check_in)
+        trainer.policy.teacher = teacher
+        yield trainer
 
 
 def new_state(job: Job) -> TrainState:

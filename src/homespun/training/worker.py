@@ -21,6 +21,7 @@ from homespun.training.cluster_launch import WorkerPayload
 from homespun.training.events import StepEvent
 from homespun.training.run import Run
 from homespun.training.startup import open_trainer
+from homespun.training.teacher import Neighbours
 from homespun.units import size
 
 log = logging.getLogger("homespun.training.worker")  # __name__ is __main__ here
@@ -80,8 +81,9 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
         return parallel
 
     folder = run.folder if writes else None
+    neighbours = Neighbours(assignment.local_rank, len(payload["disabled"]), group.barrier)
     with open_trainer(
-        job, plan, folder, checkpoint, lambda: channel.stop, make_parallel, channel.note_progress
+        job, plan, folder, checkpoint, lambda: channel.stop, make_parallel, channel.note_progress, neighbours
     ) as trainer:
         yield from trainer.train()
     group.barrier()  # no process leaves while another is still saving
