@@ -184,7 +184,14 @@ def test_the_forks_keys():
         (PRETRAIN, {"model__attention__num_heads": 0}),
         ({"iters": 3, "train": True}, {"fine_tune_type": "dora"}),
         ({"iters": 3, "train": True}, {"optimizer_config__adam__betas": 0.9}),
-        (FACTORY, {"stage": "dpo"}),
+        (FACTORY, {"stage": "ppo"}),
+        (FACTORY, {"pref_loss": "hinge", "stage": "dpo"}),
+        (FACTORY, {"dpo_label_smoothing": 0.1, "stage": "dpo"}),
+        (FACTORY, {"pref_bco_weight": 1, "stage": "dpo"}),
+        (FACTORY, {"ld_alpha": 0, "stage": "dpo"}),
+        (FACTORY, {"ref_model": "other", "stage": "dpo"}),
+        (FACTORY, {"pref_ftx": 1, "stage": "kto"}),
+        (FACTORY, {"pref_ftx": 1, "stage": "dpo", "pref_loss": "orpo"}),
         (FACTORY, {"use_muon": True}),
         (FACTORY, {"neftune_noise_alpha": 5}),
     ],
@@ -301,6 +308,42 @@ def test_llama_factorys_pretraining_stage_and_muon():
     write_dataset_info(file_name="mine.json")
     with pytest.raises(homespun.InputError, match="stage pt, the columns of mine"):
         translated(FACTORY, stage="pt")
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"stage": "dpo", "pref_ftx": 0.5, "lora_dropout": 0.1}, {"objective": "dpo", "beta": 0.1, "nll_weight": 0.5}),
+        ({"stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.2, "simpo_gamma": 1}, {"objective": "orpo", "beta": 0.2}),
+        (
+            {"stage": "dpo", "pref_loss": "simpo", "simpo_gamma": 1},
+            {"objective": "simpo", "beta": 0.1, "simpo_gamma": 1},
+        ),
+        (
+            {"stage": "kto", "kto_rejected_weight": 2},
+            {"objective": "kto", "desirable_weight": 1, "undesirable_weight": 2},
+        ),
+    ],
+)
+def test_llama_factorys_preference_stages(changes, expected):
+    write_model()
+    if changes["stage"] == "dpo":
+        columns = {"prompt": "ask", "chosen": "better", "rejected": "worse"}
+        write_dataset_info(file_name="mine.json", ranking=True, columns=columns)
+        write_rows("data/mine.json", [{"ask": "Who?", "better": "Me.", "worse": "You."}])
+    else:
+        write_dataset_info(file_name="mine.json", columns={"kto_tag": "liked"})
+        write_rows(
+            "data/mine.json",
+            [{"instruction": "Who?", "output": text, "liked": text == "Me."} for text in ("Me.", "You.")],
+        )
+    settings = translated(FACTORY, **changes)
+    assert settings.given.items() >= (expected | {"lora_dropout": 0}).items()
+    first, second = homespun.preview(config="config.yaml").examples
+    assert first.label in ("chosen", "good") and first.trained_text.startswith("Me.")
+    assert second.label in ("rejected", "bad") and second.trained_text.startswith("You.")
+    with pytest.raises(homespun.InputError, match=r"for stage sft, the (ranking|columns) of mine"):
+        translated(FACTORY)
 
 
 def test_llama_factorys_folder_is_honoured_or_refused():

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's configs for supervised fine-tuning and continued pretraining, with their dataset_info.json.
+"""LLaMA-Factory's configs for pretraining, fine-tuning and learning from preferences, with their dataset_info.json.
 
 A key that the file leaves out gets LLaMA-Factory's default, so that the file means what it meant there. That is where
 the default values below come from.
@@ -22,6 +22,9 @@ COLUMNS = {
     "tools": "tools",
     "history": "history",
     "images": "images",
+    "chosen": "chosen",
+    "rejected": "rejected",
+    "kto_tag": "label",
 }
 # Homespun recognizes LLaMA-Factory's default columns, and these values of its ShareGPT tags, without being told.
 DEFAULT_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}
@@ -35,7 +38,17 @@ TAGS = {
     "function_tag": ("function_call",),
 }
 ADAMW_NAMES = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_8bit", "paged_adamw_8bit", "adamw_bnb_8bit")
-STAGES = {"sft": "supervised fine-tuning", "pt": "continued pretraining, on plain text"}
+STAGES = {
+    "sft": "supervised fine-tuning",
+    "pt": "continued pretraining, on plain text",
+    "dpo": "pairs of a chosen and a rejected answer",
+    "kto": "answers that are labelled good or bad",
+}
+PAIR_OBJECTIVES = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}  # by `pref_loss`
+# The stages that learn from preferences, with the columns that each needs of a dataset and that no other takes.
+PREFERENCE_STAGES = {"dpo": ("chosen", "rejected"), "kto": ("kto_tag",)}
+# Their keys. Each stage passes over those that it does not read.
+PREFERENCE_KEYS = ("pref_*", "dpo_label_smoothing", "simpo_gamma", "kto_*_weight", "ld_alpha", "ref_model*")
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 # These keys do not change what is learned. They are listed by the reason that the user is given.
 HARMLESS_KEYS = {
@@ -93,7 +106,7 @@ def recognizes(values: dict[str, Any]) -> bool:
 
 def translate(config: Translation) -> None:
     stage = config.one_of("stage", STAGES, default="sft")
-    config.note(STAGES[stage], "stage")
+    _translate_objective(config, stage)
     config.copy("model_name_or_path", "model")
     config.copy("max_samples", "max_rows")
     config.copy("trust_remote_code", "trust_remote_code")
@@ -104,10 +117,10 @@ def translate(config: Translation) -> None:
     if stage == "pt":
         config.skip("every token of plain text is trained", "template", "train_on_prompt", "mask_history")
     else:
-        _translate_chats(config)
+        _translate_chats(config, stage)
 
     datasets = _translate_data(config, stage)
-    _translate_method(config)
+    _translate_method(config, stage)
     _translate_images(config, any(entry.has_images for entry in datasets))
     _translate_optimizer(config)
     _translate_length(config)
@@ -122,8 +135,39 @@ def _path(value: object) -> Path:
     return Path(*PureWindowsPath(str(value)).parts)
 
 
-def _translate_chats(config: Translation) -> None:
+def _translate_objective(config: Translation, stage: str) -> None:
+    if stage == "dpo":
+        objective = PAIR_OBJECTIVES[config.one_of("pref_loss", PAIR_OBJECTIVES, default="sigmoid")]
+        config.note(STAGES[stage], "stage")
+        remark = "whose next-token loss covers the prompt too, as in TRL" if objective == "orpo" else ""
+        config.put("pref_loss", objective=objective, remark=remark)
+        config.require_off("Homespun has no such term", "dpo_label_smoothing", "pref_bco_weight")
+        if config.get("ld_alpha") not in (None, 1):
+            config.refuse("ld_alpha", "Homespun weighs all the tokens of an answer alike")
+    else:
+        objective = "kto" if stage == "kto" else "sft"
+        config.put("stage", objective=objective, remark=STAGES[stage])
+
+    if objective == "kto":
+        config.copy("kto_chosen_weight", "desirable_weight", default=1)
+        config.copy("kto_rejected_weight", "undesirable_weight", default=1)
+    if objective == "simpo":
+        config.copy("simpo_gamma", "simpo_gamma", default=0.5)
+    if objective in ("dpo", "simpo"):
+        config.copy("pref_ftx", "nll_weight", default=0)
+    if objective in ("dpo", "kto"):
+        config.require_off("the reference is always the model as the run began", "ref_model*")
+    if stage in PREFERENCE_STAGES:
+        config.copy("pref_beta", "beta", default=0.1)
+        config.require_off(f"Homespun's {objective} has no weight for a next-token loss", "pref_ftx")
+    config.skip(f"the objective is {objective}", *PREFERENCE_KEYS)
+
+
+def _translate_chats(config: Translation, stage: str) -> None:
     config.note("the model's chat template is used; --chat-template names another", "template")
+    if stage in PREFERENCE_STAGES:
+        config.skip("a preference is about the last answer", "train_on_prompt", "mask_history")
+        return
     if config.get("train_on_prompt"):
         config.put("train_on_prompt", train_on="all")
     if config.get("mask_history"):
@@ -171,7 +215,8 @@ def _dataset_entry(info: dict[str, Any], name: str, info_path: Path, stage: str)
     entry = info.get(name)
     if not isinstance(entry, dict) or not ("file_name" in entry or "hf_hub_url" in entry):
         raise InputError(f"{info_path} has no {name} with a file_name or an hf_hub_url.")
-    unsupported = [key for key in ("ranking", "num_samples") if entry.get(key)]
+    _check_stage(entry, name, info_path, stage)
+    unsupported = ["num_samples"] if entry.get("num_samples") else []
     unsupported += [key for key in entry.get("columns", {}) if key not in COLUMNS]
     unsupported += [key for key, tag in entry.get("tags", {}).items() if tag not in TAGS.get(key, ())]
     if "hf_hub_url" not in entry:
@@ -201,17 +246,35 @@ def _dataset_entry(info: dict[str, Any], name: str, info_path: Path, stage: str)
     return DatasetEntry(source=source, columns=columns, has_images="images" in entry.get("columns", {}))
 
 
-def _translate_method(config: Translation) -> None:
+def _check_stage(entry: dict[str, Any], name: str, info_path: Path, stage: str) -> None:
+    needs_ranking = stage == "dpo"
+    if bool(entry.get("ranking")) != needs_ranking:
+        raise InputError(
+            f"{info_path}: for stage {stage}, the ranking of {name} should be {str(needs_ranking).lower()}."
+        )
+    for its_stage, keys in PREFERENCE_STAGES.items():
+        for key in keys:
+            if bool(entry.get("columns", {}).get(key)) != (stage == its_stage):
+                should = "should name" if stage == its_stage else "should not name"
+                raise InputError(f"{info_path}: for stage {stage}, the columns of {name} {should} {key}.")
+
+
+def _translate_method(config: Translation, stage: str) -> None:
     method = config.one_of("finetuning_type", ["lora", "full"], default="lora")
     config.put("finetuning_type", method="qlora" if config.get("quantization_bit") else method)
     config.copy("quantization_bit", "quant_bits")
-    config.copy("adapter_name_or_path", "adapter")
+    has_reference = config.settings["objective"] in ("dpo", "kto")
+    remark = "the reference has this adapter too, where LLaMA-Factory's has none" if has_reference else ""
+    config.put("adapter_name_or_path", adapter=config.get("adapter_name_or_path"), remark=remark)
     config.skip("Homespun always uses affine quantization", "quantization_*", "double_quantization")
     if method == "lora" and not config.get("adapter_name_or_path"):
         config.copy("lora_rank", "lora_rank")
         config.copy("lora_alpha", "lora_alpha")
-        config.copy("lora_dropout", "lora_dropout")
         config.copy("lora_target", "lora_targets")
+        if stage not in PREFERENCE_STAGES:
+            config.copy("lora_dropout", "lora_dropout")
+    if method == "lora" and stage in PREFERENCE_STAGES and config.overridden.get("method") != "full":
+        config.put("lora_dropout", lora_dropout=0, remark="as LLaMA-Factory turns dropout off in this stage")
     config.skip("no new adapter is made", "lora_rank", "lora_alpha", "lora_dropout", "lora_target")
     if config.get("fp16"):
         config.put("fp16", precision="float16")
