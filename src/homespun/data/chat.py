@@ -134,6 +134,10 @@ class ChatDataset:
         theirs = set(other._prefix_digests(length))
         return [span for span, digest in zip(self.spans, self._prefix_digests(length), strict=True) if digest in theirs]
 
+    def locate_rows(self, other: "ChatDataset") -> list[Span]:
+        """As `locate`, for a dataset of another kind that was read from the same files."""
+        return replace(self, index=self.index[np.isin(self.index["row"], other.index["row"])]).spans
+
     def digests(self) -> list[int]:
         return self.index["digest"].tolist()
 

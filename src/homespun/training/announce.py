@@ -64,8 +64,9 @@ def announce_job(job: Job) -> None:
 def _announce_lineage(job: Job, lineage: Lineage) -> None:
     config = job.config
     trained = "adapter" if job.workload.model_spec.lora else "weights"
+    state = "its optimizer state" if lineage.updates else "a new optimizer state"
     log.info(
-        f"Continuing {lineage.name} from its step {lineage.step}, with its {trained} and its optimizer state. "
+        f"Continuing {lineage.name} from its step {lineage.step}, with its {trained} and {state}. "
         "This run's length and steps count from there."
     )
     if not lineage.drawn:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from homespun.data.dataset import split_off_validation
+from homespun.data.chat import ChatDataset
+from homespun.data.dataset import Dataset, Span, split_off_validation
 from homespun.data.readers.files import content_key, find_files
 from homespun.data.readers.hub import is_remote
 from homespun.data.tokenizer import Tokenizer
@@ -14,7 +15,7 @@ from homespun.loading.sources import find_moved
 from homespun.runs.folder import RunFolder
 from homespun.runs.manifest import Lineage
 from homespun.settings.run_config import RunConfig
-from homespun.training.datasets import open_data, stored_datasets
+from homespun.training.datasets import Datasets, open_data, stored_datasets
 from homespun.training.inputs import DataFiles, data_digests
 from homespun.training.parent import Parent
 from homespun.training.resolve import JobSpec
@@ -54,11 +55,12 @@ def new_lineage(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> Lineag
     if not state.finished:
         log.info(f"{parent.name} has not finished. It is left as it is, and its own command would resume it.")
     steps = state.step + (earlier.steps if earlier else 0)
+    updates = state.updates + (earlier.updates if earlier else 0)
     lineage = Lineage(
         name=parent.name,
         step=state.step,
         steps=steps,
-        updates=state.updates + (earlier.updates if earlier else 0),
+        updates=0 if spec.changes_objective else updates,  # another loss's gradient has another scale
         seed=earlier.seed if earlier else parent.config.seed,
         drawn=[*(earlier.drawn if earlier else []), (state.step, parent.config.batch_size)],
         held_out=earlier.held_out if earlier else [],
@@ -124,10 +126,11 @@ def _held_out_spans(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> li
     ancestors = []
     remembered = []  # what was held out by ancestors whose files have changed or are gone
     for folder, moved_to, shares_files in _related_ancestors(spec, files):
+        manifest = folder.manifest()
+        has_same_rows = moved_to == spec.config.data and manifest.settings.get("max_rows") == spec.config.max_rows
         try:
-            ancestors.append(stored_datasets(folder, moved_to))
+            ancestors.append(_locate(data, stored_datasets(folder, moved_to), has_same_rows))
         except InputError as error:
-            manifest = folder.manifest()
             found = data.locate_digests(manifest.held_out_digests)
             remembered += found
             if shares_files and not found:
@@ -137,11 +140,11 @@ def _held_out_spans(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> li
                 )
 
     unseen = data
-    for ancestor in ancestors:
-        unseen = unseen.without(data.locate(ancestor.train))
+    for trained, _ in ancestors:
+        unseen = unseen.without(trained)
     new = unseen.without(remembered)
-    for ancestor in ancestors:
-        new = new.without(data.locate(ancestor.val))
+    for _, validated in ancestors:
+        new = new.without(validated)
     if new.tokens == data.tokens:
         return []
 
@@ -160,6 +163,16 @@ def _held_out_spans(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> li
     if not held_out and not files.val:
         log.warning("The earlier runs trained on nearly all of this data, so validation may look better than it is.")
     return sorted((span.start, span.length) for span in held_out)
+
+
+def _locate(data: Dataset, ancestor: Datasets, has_same_rows: bool) -> tuple[list[Span], list[Span]]:
+    """Where `data` has what an ancestor trained on, and what it validated on."""
+    train, val, _ = ancestor
+    # Another objective makes other tokens of the same rows, as when DPO follows sft on the chosen answers.
+    if has_same_rows and type(data) is not type(train) and isinstance(data, ChatDataset):
+        assert isinstance(train, ChatDataset) and isinstance(val, ChatDataset)
+        return data.locate_rows(train), data.locate_rows(val) if val.path == train.path else []
+    return data.locate(train), data.locate(val)
 
 
 def _related_ancestors(spec: JobSpec, files: DataFiles) -> Iterator[_Ancestor]:

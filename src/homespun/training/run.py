@@ -127,7 +127,7 @@ class Run(ExitStack):
         folders = [entry for entry in settings.data if Path(entry).expanduser().is_dir()]
         entries = {*filter(is_remote, settings.data), *(os.path.abspath(Path(entry).expanduser()) for entry in folders)}
         # A run from before there were objectives took a file's `label` column for an ordinary one.
-        if stored.data_kind_name is None and stored.chat and settings.objective is None:
+        if stored.data_kind_name is None and stored.chat and settings.objective in (None, "sft"):
             entries.update(os.path.abspath(Path(entry).expanduser()) for entry in settings.data)
         if entries.isdisjoint(stored.settings["data"]):
             return None

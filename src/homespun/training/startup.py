@@ -27,6 +27,7 @@ from homespun.training.clock import RunClock, default_eval_every, eval_every_for
 from homespun.training.engine_loader import EngineLoader
 from homespun.training.job import Job
 from homespun.training.monitor import Monitor
+from homespun.training.parent_tensors import parent_tensors
 from homespun.training.teacher import ALONE, Neighbours, load_teacher, store_teacher
 from homespun.training.trainer import Trainer
 from homespun.units import round_up
@@ -87,8 +88,7 @@ def open_trainer(
 
         if placement:  # it comes first, so that the student's limits on memory are those that hold
             teacher = load_teacher(job, placement)
-        start_from = checkpoint or (job.parent.checkpoint if job.parent else None)
-        saved = start_from.tensors(*FILES) if start_from else {}
+        saved = _saved_tensors(job, checkpoint)
         guard = loader.load(saved)
         engine = guard.engine
         stack.callback(engine.close_files)
@@ -109,6 +109,14 @@ def open_trainer(
         trainer = Trainer(job, parallel, state, clock, guard, monitor, recorder, received_signal, check_in)
         trainer.policy.teacher = teacher
         yield trainer
+
+
+def _saved_tensors(job: Job, checkpoint: Checkpoint | None) -> Mapping[str, Array]:
+    if checkpoint:
+        return checkpoint.tensors(*FILES)
+    if job.parent:
+        return parent_tensors(job.parent.checkpoint, with_optimizer_state=job.earlier_updates > 0)
+    return {}
 
 
 def new_state(job: Job) -> TrainState:
