@@ -33,7 +33,8 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
     base = spec.base
     if manifest.settings["model"] == spec.config.model:
         stored = stored.replace(model=spec.config.model)
-        if manifest.lora:  # the adapters belong to the base as it was, and a hub model or a run may have moved on
+        # Adapters and a reference belong to the base as it was, and a hub model or a run may have moved on.
+        if manifest.lora or (stored.uses_reference and not manifest.parent):
             base = open_base(manifest, spec.settings.trust_remote_code, folder)
     elif manifest.base and base and base.key == manifest.base["key"]:  # the same weights, in another folder
         stored = stored.replace(model=spec.config.model)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_base
 from homespun.model.config import LIBRARY
 from homespun.runs.cache_needs import record_needs
-from homespun.runs.folder import RUNS, RunFolder
+from homespun.runs.folder import REFERENCE, RUNS, RunFolder
 from homespun.runs.manifest import RunManifest
 from homespun.settings.schema import Settings
 from homespun.storage.files import is_vacant
@@ -64,6 +64,9 @@ class Run(ExitStack):
             self.enter_context(self.folder.locked())
             if self.folder.has_trained() and not overwrite:  # a run that never took a step has nothing to protect
                 self.resume()
+            elif (self.folder.path / REFERENCE).exists() and not overwrite:
+                with suppress(InputError):  # only the same run has a use for the reference
+                    self.resume()
         elif not is_vacant(self.folder.path) and not overwrite:
             raise InputError(
                 f"{self.folder.path} exists and is not a run. Use another --name, or --overwrite to move it aside."
