@@ -38,7 +38,7 @@ def write(path, rows):
 
 
 if __name__ == "__main__":
-    write("pairs.jsonl", pairs(0, 480, NAMES, THINGS))
+    write("pairs.jsonl", pairs(0, 320, NAMES, THINGS))
     write("pairs-val.jsonl", pairs(1, 100, HELD_OUT_NAMES, HELD_OUT_THINGS))
     test = pairs(2, 100, HELD_OUT_NAMES, HELD_OUT_THINGS)
     write("pairs-test.jsonl", [{"messages": row["prompt"] + row["chosen"]} for row in test])

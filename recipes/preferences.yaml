@@ -10,3 +10,4 @@ nll_weight: 0.2
 lr: 1.0e-4
 seq_len: 128
 epochs: 1
+batch_size: 8

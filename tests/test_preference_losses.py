@@ -47,7 +47,8 @@ def trl_trainer(objective, model, reference, rows):
     config |= {"per_device_train_batch_size": ROWS, "beta": settings["beta"]}
     inputs = {
         "train_dataset": datasets.Dataset.from_list(rows),
-        "processing_class": transformers.AutoTokenizer.from_pretrained("base"),
+        # ORPOTrainer and CPOTrainer would add a first token that the template does not have.
+        "processing_class": transformers.AutoTokenizer.from_pretrained("base", bos_token=None),
     }
     if objective == "dpo":
         args = trl.DPOConfig(**config, loss_type=["sigmoid", "sft"], loss_weights=[1, settings["nll_weight"]])
