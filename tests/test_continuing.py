@@ -258,7 +258,9 @@ def test_a_plot_draws_each_run_once_and_after_its_parent(monkeypatch):
 
     def read_curves(figure, path):
         axes = figure.axes[0]
-        for text, line in zip(axes.get_legend().get_texts(), axes.lines[1::3], strict=True):
+        for text, line in zip(
+            axes.get_legend().get_texts(), [line for line in axes.lines if line.get_alpha()], strict=True
+        ):
             curves[text.get_text()] = (line.get_xdata() // 128).tolist()  # in steps
 
     monkeypatch.setattr(charts, "_save", read_curves)

@@ -16,7 +16,6 @@ import yaml
 from support import CPUS, QUICK, TINY, column, flags, posix, start, train, wait_for_step
 
 import homespun
-from homespun import charts
 from homespun.backends import roofline
 from homespun.data.text import TextDataset
 from homespun.diagnosis import machines
@@ -25,6 +24,7 @@ from homespun.hardware import probes
 from homespun.hardware.devices import Device, find_device
 from homespun.hardware.known_devices import Roofline
 from homespun.runs import buckets
+from homespun.runs.curves import read_curves
 from homespun.runs.metrics import read_metrics
 from homespun.runs.traces import PHASES, trace_of
 from homespun.training import monitor
@@ -148,17 +148,17 @@ def test_a_long_run_is_read_in_little_memory_and_keeps_its_spike(monkeypatch):
     monkeypatch.setattr(buckets, "MAX_BUCKETS", 16)
     steps = range(1, 5001)
     cost = {"tokens": 10, "seconds": 0.5, "memory_bytes": 1e9}
-    records = ({"step": n, "loss": 9.0 if n == 777 else 1.0, "val_loss": 2.0} | cost for n in steps)
+    records = ({"step": n, "loss": 9.0 if n == 777 else 1.0} | cost for n in steps)
     events = ({"kind": kind, "step": n} | cost for n in steps for kind in ("step", "readings", "validation", "save"))
     tracemalloc.start()
     try:
-        points, _ = charts._read_points(records)
+        losses = read_curves(records, ["loss"])["loss"]
         trace = trace_of("long", events)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert peak_bytes < 100 * len(steps)
-    assert (points[-1].tokens, max(point.highest_loss for point in points)) == (50_000, 9.0)
+    assert (losses.tokens[-1], losses.highest.max()) == (50_000, 9.0)
     assert (trace.timed_steps, trace.timed_saves, trace.tokens_per_second) == (5000, 5000, 20)
 
 

@@ -1,46 +1,43 @@
 """Charts of runs and of learning-rate sweeps. Matplotlib is imported late, as it would slow every command's start."""
 
 import io
+import math
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from homespun.compat.legacy_runs import LegacyRun
+from homespun.diagnosis.learning import learning_findings
 from homespun.diagnosis.reports import open_trace
 from homespun.diagnosis.rules import findings
 from homespun.diagnosis.summary import seconds_by_phase
 from homespun.errors import InputError
-from homespun.runs.buckets import Buckets
+from homespun.runs.curves import Curve, read_curves
 from homespun.runs.folder import RunFolder
-from homespun.runs.metrics import Record, read_metrics
-from homespun.runs.traces import Finding, Trace, trace_of
+from homespun.runs.measures import VAL
+from homespun.runs.metrics import read_metrics
+from homespun.runs.panels import NEXT_TOKEN, Panel, Section, section_for
+from homespun.runs.traces import Finding
 from homespun.storage.files import write_bytes
 from homespun.storage.safetensors_io import Array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
+    from matplotlib.figure import Figure, SubFigure
 
 IMAGE_FORMATS = ("png", "svg", "pdf", "jpg")
 PHASE_LABELS = {"passes": "forward, backward", "exchange": "all-reduce", "update": "optimizer"}
-
-
-class _Point(NamedTuple):
-    """A step or a validation, or in a long run several in a row."""
-
-    step: int
-    tokens: int  # Trained on so far.
-    loss: float
-    highest_loss: float  # So that a spike of one step still shows.
-    tokens_per_second: float = 0.0
-    memory_gb: float = 0.0
-    weight: int = 1  # How many it stands for.
+KEY = "Lines are training steps, and markers are validations"
+STYLES = (("-", "o"), ("-.", "v"))  # The line and the marker of a panel's first metric, and of its second.
+LARGE_HEIGHT = 4.4  # Inches, of a row of panels.
+SMALL_HEIGHT = 2.6
+PANELS_IN_A_ROW = 4
 
 
 @dataclass(frozen=True)
@@ -49,20 +46,16 @@ class _Run:
 
     name: str
     identity: tuple[str, str]  # The name and the first record, whose timing tells apart runs of one name.
-    # One value for each point of training.
-    steps: Array
-    tokens: Array  # Trained on so far.
-    losses: Array
-    highest_losses: Array
-    tokens_per_second: Array
-    memory_gb: Array
-    # One value for each point of validation.
-    val_tokens: list[int]
-    val_losses: list[float]
-
-    findings: list[Finding]
-    seconds_by_phase: dict[str, float]
+    section: Section
+    curves: dict[str, Curve]
+    findings: list[Finding] = field(default_factory=list)
+    seconds_by_phase: dict[str, float] = field(default_factory=dict)
     color: str = "C0"
+
+    @property
+    def speed(self) -> Curve:
+        """Every run that has taken a step has this curve."""
+        return self.curves["tokens_per_second"]
 
 
 def require_image_path(path: Path) -> Path:
@@ -72,16 +65,27 @@ def require_image_path(path: Path) -> Path:
 
 
 def draw_runs(folders: Sequence[RunFolder | LegacyRun], path: Path) -> None:
-    """One image: the loss on top, and the speed, the memory and the split of time below it."""
+    """One image: a section for each objective, and below them the speed, the memory and the split of time."""
     from matplotlib.figure import Figure
 
     runs = [replace(run, color=f"C{index}") for index, run in enumerate(_read_with_ancestors(folders))]
-    figure = Figure(figsize=(10, 7), dpi=110, layout="constrained")
-    panels = figure.subplot_mosaic("LLL;SMT", height_ratios=[2, 1])
-    _draw_losses(panels["L"], runs)
-    _draw_speeds(panels["S"], runs)
-    _draw_memory(panels["M"], runs)
-    _draw_time_split(panels["T"], runs)
+    sections: dict[Section, list[_Run]] = {}
+    for run in runs:
+        sections.setdefault(run.section, []).append(run)
+    rows = {section: _rows_of_panels(section, own_runs) for section, own_runs in sections.items()}
+    heights = [sum(_heights(own_rows)) for own_rows in rows.values()] + [SMALL_HEIGHT]
+
+    figure = Figure(figsize=(10, sum(heights)), dpi=110, layout="constrained")
+    *parts, costs = figure.subfigures(len(heights), height_ratios=heights)
+    for part, (section, own_runs) in zip(parts, sections.items(), strict=True):
+        if list(sections) != [NEXT_TOKEN]:
+            title = f"{section.title}\n{'' if section == NEXT_TOKEN else KEY}"
+            part.suptitle(title.strip(), parse_math=False, fontsize=11)
+        _draw_section(part, rows[section], own_runs)
+    speed, memory, time_split = costs.subplots(1, 3)
+    _draw_speeds(speed, runs)
+    _draw_memory(memory, runs)
+    _draw_time_split(time_split, runs)
     _save(figure, path)
 
 
@@ -100,106 +104,114 @@ def draw_sweep(rates: Sequence[float], losses: Sequence[float], smooth: Array, s
 
 
 def _read_with_ancestors(folders: Sequence[RunFolder | LegacyRun]) -> list[_Run]:
-    """A continued run begins where its parent left off. A run that several go back to is drawn once."""
+    """A continued run begins where its parent left off, if the two measure the same thing. Each run is drawn once."""
     runs: dict[object, _Run] = {}
     for folder in folders:
         start = 0
-        ancestors = folder.ancestors() if isinstance(folder, RunFolder) else []
-        for copy in reversed(ancestors):
-            ancestor = _read_run(copy, copy.manifest().settings["name"], start, trace_of("", []))
+        for copy in reversed(_comparable_ancestors(folder)):
+            ancestor = _read_run(copy, copy.manifest().settings["name"], start)
             if ancestor:
                 drawn = runs.setdefault(ancestor.identity, ancestor)
-                runs[ancestor.identity] = max(drawn, ancestor, key=lambda run: run.steps[-1])
+                runs[ancestor.identity] = max(drawn, ancestor, key=lambda run: run.speed.steps[-1])
             start += sum(record.get("tokens", 0) for record in read_metrics(copy.metrics))
 
-        trace = open_trace(folder.path) if isinstance(folder, RunFolder) else trace_of("", [])
-        run = _read_run(folder, folder.path.resolve().name, start, trace)
+        run = _read_run(folder, folder.path.resolve().name, start)
         if run is None:
             raise InputError(f"{folder.path} has no steps to plot yet.")
+        if isinstance(folder, RunFolder):
+            trace = open_trace(folder.path)
+            found = learning_findings(folder) + findings(trace)
+            run = replace(run, findings=found, seconds_by_phase=seconds_by_phase(trace))
         runs[run.identity] = run
     return list(runs.values())
 
 
-def _read_run(folder: RunFolder | LegacyRun, name: str, start: int, trace: Trace) -> _Run | None:
+def _comparable_ancestors(folder: RunFolder | LegacyRun) -> list[RunFolder]:
+    ancestors = folder.ancestors() if isinstance(folder, RunFolder) else []
+    return list(takewhile(lambda copy: _section_of(copy) == _section_of(folder), ancestors))
+
+
+def _section_of(folder: RunFolder | LegacyRun) -> Section:
+    return section_for(folder.manifest().settings) if isinstance(folder, RunFolder) else NEXT_TOKEN
+
+
+def _read_run(folder: RunFolder | LegacyRun, name: str, start: int) -> _Run | None:
     """`start` is the tokens that were trained on before it."""
     records = partial(read_metrics, folder.metrics) if isinstance(folder, RunFolder) else folder.metrics
-    points, validations = _read_points(records(), start)
-    if not points:
+    section = _section_of(folder)
+    curves = read_curves(records(), section.metrics, start)
+    if "tokens_per_second" not in curves:
         return None
-
-    return _Run(
-        name=name,
-        identity=(name, repr(next(iter(records())))),
-        steps=np.array([point.step for point in points]),
-        tokens=np.array([point.tokens for point in points]),
-        losses=np.array([point.loss for point in points]),
-        highest_losses=np.array([point.highest_loss for point in points]),
-        tokens_per_second=np.array([point.tokens_per_second for point in points]),
-        memory_gb=np.array([point.memory_gb for point in points]),
-        val_tokens=[point.tokens for point in validations],
-        val_losses=[point.loss for point in validations],
-        findings=findings(trace),
-        seconds_by_phase=seconds_by_phase(trace),
-    )
+    return _Run(name, identity=(name, repr(next(iter(records())))), section=section, curves=curves)
 
 
-def _read_points(records: Iterable[Record], start: int) -> tuple[list[_Point], list[_Point]]:
-    """Those of training, and those of validation."""
-    steps = Buckets(_merge_points)
-    validations = Buckets(_merge_points)
-    tokens = start
-    for record in records:
-        tokens += record.get("tokens", 0)
-        loss = record.get("loss")
-        val_loss = record.get("val_loss")
-        if loss is not None:
-            speed = record["tokens"] / max(record["seconds"], 1e-9)
-            steps.add(_Point(record["step"], tokens, loss, loss, speed, record["memory_bytes"] / 1e9))
-        if val_loss is not None:
-            validations.add(_Point(record["step"], tokens, val_loss, val_loss))
-    return steps.items(), validations.items()
+def _rows_of_panels(section: Section, runs: list[_Run]) -> list[list[Panel]]:
+    """The leading panels, and then rows of the smaller ones."""
+    names = dict.fromkeys(name.removeprefix(VAL) for run in runs for name in run.curves)
+    rewards = [Panel(name, (name,)) for name in names if name.startswith("reward/")]
+    leading = [panel for panel in section.leading if panel.metrics[0] in names] or [section.leading[0]]
+    details = [panel for panel in section.details if panel.metrics[0] in names] + (rewards if len(rewards) > 1 else [])
+    row_count = math.ceil(len(details) / PANELS_IN_A_ROW)
+    width = math.ceil(len(details) / row_count) if details else 1
+    return [leading, *(details[start : start + width] for start in range(0, len(details), width))]
 
 
-def _merge_points(points: Sequence[_Point]) -> _Point:
-    weight = sum(point.weight for point in points)
-    return _Point(
-        step=points[-1].step,
-        tokens=points[-1].tokens,
-        loss=sum(point.loss * point.weight for point in points) / weight,
-        highest_loss=max(point.highest_loss for point in points),
-        tokens_per_second=sum(point.tokens_per_second * point.weight for point in points) / weight,
-        memory_gb=max(point.memory_gb for point in points),
-        weight=weight,
-    )
+def _heights(rows: list[list[Panel]]) -> list[float]:
+    return [LARGE_HEIGHT] + [SMALL_HEIGHT] * (len(rows) - 1)
 
 
-def _draw_losses(axes: "Axes", runs: list[_Run]) -> None:
-    lines = []
+def _draw_section(part: "SubFigure", rows: list[list[Panel]], runs: list[_Run]) -> None:
+    strips = part.subfigures(len(rows), height_ratios=_heights(rows), squeeze=False)[:, 0]
+    for strip, row in zip(strips, rows, strict=True):
+        for axes, panel in zip(strip.subplots(1, len(row), squeeze=False)[0], row, strict=True):
+            _draw_panel(axes, panel, runs)
+            if panel is rows[0][0]:
+                _name_runs_and_findings(axes, runs)
+            elif row is not rows[0]:
+                axes.title.set_fontsize(10)
+
+
+def _draw_panel(axes: "Axes", panel: Panel, runs: list[_Run]) -> None:
+    is_cross_entropy = panel in NEXT_TOKEN.leading
     for run in runs:
-        lines.append(_draw_curve(axes, run, run.losses, faint=run.highest_losses))
-        axes.plot(
-            run.val_tokens, run.val_losses, "o--", color=run.color, markerfacecolor="white", markersize=4, linewidth=0.8
-        )
+        for name, (line_style, marker) in zip(panel.metrics, STYLES, strict=False):
+            if curve := run.curves.get(name):
+                _draw_curve(axes, run, curve, line_style, spikes=name == "loss")
+            if curve := run.curves.get(VAL + name):
+                style = {"color": run.color, "markerfacecolor": "white", "markersize": 4, "linewidth": 0.8}
+                axes.plot(curve.tokens, curve.means, f"{marker}--", **style)
+    _label_token_axis(axes, panel.title)
+    if panel.is_share:
+        axes.set(ylim=(-0.03, 1.03), yticks=[0, 0.5, 1], yticklabels=["0%", "50%", "100%"])
+    if is_cross_entropy:
+        # The first thirtieth of each run may go off the top, because its plunge would flatten the rest.
+        losses = [run.curves["loss"].highest[len(run.speed.steps) // 30 :] for run in runs]
+        losses += [run.curves["val_loss"].means for run in runs if "val_loss" in run.curves]
+        axes.set_ylim(top=1.03 * np.concatenate(losses).max())
+
+
+def _name_runs_and_findings(axes: "Axes", runs: list[_Run]) -> None:
+    from matplotlib.lines import Line2D
+
+    falls = runs[0].section.leading[0].metrics == ("loss",)  # The text goes in the corners that the curves leave free.
+    across, alignment = (0.01, "left") if falls else (0.99, "right")
+    for run in runs:
         _mark_findings(axes, run)
         for finding in run.findings:
             label = finding.cause if finding.step is None else f"{finding.cause} at step {finding.step} (dotted)"
             height = 0.03 + 0.05 * len(axes.texts)  # Each label goes above the one before.
-            axes.text(0.01, height, label, color=run.color, transform=axes.transAxes)
-
-    _label_token_axis(axes, "Training loss (line) and validation loss (circles)")
-    # The first thirtieth of each run may go off the top, because its plunge would flatten the rest.
-    highest = max(loss for run in runs for loss in [*run.highest_losses[len(run.losses) // 30 :], *run.val_losses])
-    axes.set_ylim(top=highest + 0.03 * abs(highest))
+            axes.text(across, height, label, color=run.color, horizontalalignment=alignment, transform=axes.transAxes)
 
     # The names are set afterwards, as a legend would drop one that begins with _ and read one with $ as TeX.
-    legend = axes.legend(lines, ["run"] * len(runs), loc="upper right")
+    lines = [Line2D([], [], color=run.color) for run in runs]
+    legend = axes.legend(lines, ["run"] * len(runs), loc="upper right" if falls else "upper left")
     for text, run in zip(legend.get_texts(), runs, strict=True):
         text.set(text=run.name, parse_math=False)
 
 
 def _draw_speeds(axes: "Axes", runs: list[_Run]) -> None:
     for run in runs:
-        _draw_curve(axes, run, run.tokens_per_second)
+        _draw_curve(axes, run, run.speed)
         _mark_findings(axes, run)
     _label_token_axis(axes, "Tokens a second")
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
@@ -207,7 +219,8 @@ def _draw_speeds(axes: "Axes", runs: list[_Run]) -> None:
 
 def _draw_memory(axes: "Axes", runs: list[_Run]) -> None:
     for run in runs:
-        _draw_curve(axes, run, run.memory_gb)
+        memory = run.curves["memory_gb"]
+        _draw_curve(axes, run, memory._replace(means=memory.highest))
     _label_token_axis(axes, "Memory, GB")
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
 
@@ -217,15 +230,17 @@ def _draw_time_split(axes: "Axes", runs: list[_Run]) -> None:
     from matplotlib import colormaps
 
     runs = [run for run in runs if any(run.seconds_by_phase.values())] or runs  # An ancestor's copy has no such record.
+    phases = list(dict.fromkeys(phase for run in runs for phase in run.seconds_by_phase))
+    fills = [*colormaps["Set2"](range(8)), *colormaps["Dark2"](range(8))]
     bars = {}
     for row, run in enumerate(runs):
         total = sum(run.seconds_by_phase.values()) or 1
         left = 0.0
-        for phase_index, (phase, seconds) in enumerate(run.seconds_by_phase.items()):
+        for phase, seconds in run.seconds_by_phase.items():
             share = seconds / total
             if share <= 0.01:
                 continue
-            fill = colormaps["Set2"](phase_index)
+            fill = fills[phases.index(phase) % len(fills)]
             label = PHASE_LABELS.get(phase, phase)
             bars[label] = axes.barh(-row, width=share, height=0.6, left=left, color=fill, edgecolor=run.color)
             left += share
@@ -235,27 +250,30 @@ def _draw_time_split(axes: "Axes", runs: list[_Run]) -> None:
         axes.legend(bars.values(), bars.keys(), loc="lower center", ncols=2, fontsize=7, handlelength=1, frameon=False)
 
 
-def _draw_curve(axes: "Axes", run: _Run, values: Array, faint: Array | None = None) -> "Line2D":
-    """Draw `faint`, or else the values, faintly. Draw the values' moving average on top, and return its line."""
-    half_window = len(values) // 120  # The window is about a sixtieth of the run.
-    window = 2 * half_window + 1
-    average = np.convolve(np.pad(values, half_window, mode="edge"), np.ones(window) / window, "valid")
-    axes.plot(run.tokens, values if faint is None else faint, color=run.color, alpha=0.2, linewidth=0.7)
+def _draw_curve(axes: "Axes", run: _Run, curve: Curve, line_style: str = "-", spikes: bool = False) -> None:
+    """Draw the values faintly, or with `spikes` the highest of them, and their moving average on top."""
+    values = curve.means
+    # The window is about a sixtieth of the run. A step of the other objectives has few rows, and needs a wider one.
+    half_window = len(values) // (120 if run.section == NEXT_TOKEN else 20)
+    window = np.ones(2 * half_window + 1)
+    average = np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
+    axes.plot(curve.tokens, curve.highest if spikes else values, color=run.color, alpha=0.2, linewidth=0.7)
     marker = "." if len(values) == 1 else ""  # A line through one point would be invisible.
-    [line] = axes.plot(run.tokens, average, color=run.color, marker=marker)
-    return line
+    axes.plot(curve.tokens, average, color=run.color, marker=marker, linestyle=line_style)
 
 
 def _mark_findings(axes: "Axes", run: _Run) -> None:
     for finding in run.findings:
         if finding.step is not None:
-            axes.axvline(float(np.interp(finding.step, run.steps, run.tokens)), color=run.color, linestyle=":")
+            tokens = float(np.interp(finding.step, run.speed.steps, run.speed.tokens))
+            axes.axvline(tokens, color=run.color, linestyle=":")
 
 
 def _label_token_axis(axes: "Axes", title: str) -> None:
     from matplotlib.ticker import EngFormatter
 
-    axes.set(xlabel="tokens", title=title)
+    axes.set_xlabel("tokens")
+    axes.set_title(title, parse_math=False)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.25)
 

@@ -27,7 +27,7 @@ def doctor(
     selftest: bool = False,
     json: Json = False,
 ) -> None:
-    """Explain why a run is slow, or why one run is slower than another. With no run, check this machine.
+    """Explain why a run is slow or not learning, or why one is slower than another. With no run, check this machine.
 
     Args:
         runs: One or two runs, or logs of LLaMA-Factory, transformers, mlx-lm or mlx-pretrain, as files or folders.
@@ -169,7 +169,7 @@ def _print_findings(report: Report) -> None:
     if not report.findings:
         print_result("\nNo findings.")
         return
-    print_result("\nFindings, starting with the one that cost the most time:")
+    print_result("\nFindings, starting with the costliest:")
     for rank, finding in enumerate(report.findings, start=1):
         cost = f", about {duration(finding.seconds_lost)} lost" if finding.seconds_lost else ""
         print_result(f"\n{rank}. {finding.cause} ({finding.basis}{cost})")

@@ -77,7 +77,7 @@ def _with_model(run: ListedRun, folder: RunFolder) -> ListedRun:
         base=str(manifest.base["name"]) if manifest.base else None,
         parent=str(manifest.parent.name) if manifest.parent else None,
         method=str(manifest.settings["method"]),
-        objective=manifest.settings.get("objective", "sft"),
+        objective=manifest.objective,
     )
 
 

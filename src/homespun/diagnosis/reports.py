@@ -10,6 +10,7 @@ from homespun.cluster.supervisor import Supervisor
 from homespun.cluster.topology import Topology
 from homespun.compat.trainer_logs import read_log
 from homespun.diagnosis.comparison import Comparison, compare
+from homespun.diagnosis.learning import learning_findings
 from homespun.diagnosis.machines import device_findings, power_findings
 from homespun.diagnosis.rules import costliest_first, findings
 from homespun.diagnosis.summary import Summary, summarize
@@ -102,9 +103,10 @@ def examine_runs(names: Sequence[str | Path]) -> Report:
         # Where both name the same cause, the comparison's finding is kept, since it can point to the setting.
         pair_causes = {finding.cause for finding in pair_findings}
         run_findings = pair_findings + [finding for finding in run_findings if finding.cause not in pair_causes]
+    folder = RunFolder.find(names[-1])
     ran_on_nvidia = any(len(trace.reading_values("gpu_busy")) for trace in traces)
     return Report(
-        findings=costliest_first(run_findings),
+        findings=(learning_findings(folder) if folder else []) + costliest_first(run_findings),
         runs=[summarize(trace) for trace in traces],
         comparison=comparison,
         notes=[GPU_UTILIZATION_NOTE] if ran_on_nvidia else [],

@@ -51,6 +51,10 @@ class RunManifest:
     def found_kind(self) -> str:
         return self.found_kind_name or self.data_kind
 
+    @property
+    def objective(self) -> str:
+        return self.settings.get("objective", "sft")  # older runs had no other
+
     def to_json(self) -> dict[str, Any]:
         """The keys are part of the stored format, and stay as they are when a field is renamed."""
         return {

@@ -24,7 +24,7 @@ from homespun.training.cluster_launch import train_on_cluster
 from homespun.training.events import StepEvent
 from homespun.training.lr_finder import require_a_loss_to_sweep, sweep_rates
 from homespun.training.monitor import keep_awake
-from homespun.training.outcome import warn_if_worse
+from homespun.training.outcome import warn_if_worse, watched
 from homespun.training.preflight import load_and_plan
 from homespun.training.recovery import train_with_recovery
 from homespun.training.resolve import run_name
@@ -82,7 +82,7 @@ def run_training(settings: Settings) -> Generator[StepEvent]:
     must_drop_overwrite = False
     try:
         with keep_awake(), closing(events):
-            for event in tracked(events, trackers, folder, settings):
+            for event in tracked(watched(events, folder), trackers, folder, settings):
                 must_drop_overwrite = settings.overwrite
                 yield event
     except Stopped:
@@ -170,7 +170,7 @@ def summary(folder: RunFolder) -> Trained:
         token_accuracy_before=before.get("val_accuracy"),
         best_step=best.state.step if best else None,
         best_val_loss=best.val_loss if best else None,
-        objective=manifest.settings.get("objective", "sft"),
+        objective=manifest.objective,
         val_scores=scores_of(after),
         val_scores_before=scores_of(before),
         val_examples=manifest.val_examples,

@@ -1,15 +1,17 @@
-"""Saying so when a run ends no better than it began, or worse than it was on the way."""
+"""Saying so when a run stops learning, or ends no better than it began, or worse than it was on the way."""
 
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from homespun.cluster.parallel import Parallel
+from homespun.diagnosis.learning import watch_of
 from homespun.runs.folder import RunFolder
 from homespun.runs.manifest import RunManifest
 from homespun.scoring.perplexity import score_batches
+from homespun.training.events import StepEvent
 from homespun.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -17,6 +19,23 @@ log = logging.getLogger(__name__)
 CLEAR_GAIN = 0.2  # a validation loss this far below the first step's loss needs no second look
 MIN_GAIN = 0.01  # rows that were trained on should have lost at least this share of their loss
 CLEARLY_WORSE = 0.01  # a rise in the validation loss, which is one of 1% in perplexity
+
+
+def watched(events: Iterable[StepEvent], folder: RunFolder) -> Iterator[StepEvent]:
+    """Pass the events on, and warn once of each thing that the doctor finds wrong with the learning."""
+    watch = None
+    warned_causes = set()
+    for number, event in enumerate(events):
+        if number == 0:  # only now is the run's folder sure to exist
+            watch = watch_of(folder, before_step=event.record["step"])
+        yield event
+        if not watch:
+            continue
+        watch.add(event.record)
+        for finding in watch.findings:
+            if finding.cause not in warned_causes:
+                warned_causes.add(finding.cause)
+                log.warning("%s: %s %s", finding.cause, finding.evidence, finding.fix)
 
 
 def warn_if_no_better(
@@ -45,7 +64,7 @@ def warn_if_worse(folder: RunFolder, val_loss: float, val_loss_before: float | N
     if best is None or best.val_loss is None:
         return
     manifest = folder.manifest()
-    has_reward = manifest.settings.get("objective", "sft") == "grpo"
+    has_reward = manifest.objective == "grpo"
     score = "reward" if has_reward else "loss"
 
     def shown(loss: float) -> str:
