@@ -52,7 +52,7 @@ COMMANDS = {
         examples=["homespun find-lr --model 2m --data corpus.jsonl"],
     ),
     "doctor": CommandHelp(
-        "Explain why a run is slow, or check this machine or a cluster.",
+        "Explain why a run is slow or not learning, or check this machine or a cluster.",
         examples=["homespun doctor my-run", "homespun doctor fast-run slow-run"],
     ),
     "generate": CommandHelp(

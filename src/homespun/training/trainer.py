@@ -176,7 +176,7 @@ class Trainer:
         self.monitor.note("validation", seconds=seconds, first=is_first, last=state.finished)
         record: Record = {"step": state.step, **scores, "val_seconds": seconds}
         if samples:
-            record["samples"] = samples
+            record["samples"] = scores.get("samples", {}) | samples
         return record
 
     def save_checkpoint(self) -> None:
