@@ -43,22 +43,25 @@ def section_for(settings: Mapping[str, Any]) -> Section:
     if objective == "sft":
         return NEXT_TOKEN
     if objective == "grpo":
-        weights = settings.get("reward_weights") or [1] * len(settings["reward"])
-        rewards = [
-            Path(reward).name if weight == 1 else f"{weight:g} x {Path(reward).name}"
-            for reward, weight in zip(settings["reward"], weights, strict=True)
-        ]
-        title = f"grpo, rewarded by {' + '.join(rewards)}. Validation answers greedily"
+        title = f"grpo, rewarded by {_rewards(settings)}. Validation answers greedily"
         return Section(title, (panel_of("reward"),), (panel_of("zero_variance"), *ANSWERS, panel_of("kl")))
 
-    beta = f"beta {settings['beta']:g}"
+    beta = "" if settings.get("beta") is None else f", beta {settings['beta']:g}"
     if objective == "distill":
-        on = "the student's answers" if settings.get("on_policy") else "given data"
-        title = f"distill from {Path(settings['teacher']).name} on {on}, {beta}"
-        divergence = Panel("Divergence from the teacher", ("loss",))
-        return Section(title, (divergence, panel_of("cross_entropy")), ANSWERS)
-    title = f"{objective}, {beta}"
+        on = "the student's answers" if settings["on_policy"] else "given data"
+        title = f"distill from {Path(settings['teacher']).name} on {on}{beta}"
+        return Section(title, (Panel("Divergence from the teacher", ("loss",)), panel_of("cross_entropy")), ANSWERS)
     if objective == "kto":
-        return Section(title, (panel_of("margin"), panel_of("loss")), (*PREFERENCES, panel_of("kl")))
-    leading = (panel_of("preference_accuracy"), panel_of("margin"))
-    return Section(title, leading, (panel_of("loss"), *PREFERENCES))
+        return Section(objective + beta, (panel_of("margin"), panel_of("loss")), (*PREFERENCES, panel_of("kl")))
+    if objective in ("dpo", "orpo", "simpo"):
+        leading = (panel_of("preference_accuracy"), panel_of("margin"))
+        return Section(objective + beta, leading, (panel_of("loss"), *PREFERENCES))
+    return Section(objective + beta, (panel_of("loss"),))
+
+
+def _rewards(settings: Mapping[str, Any]) -> str:
+    names = [Path(reward).name for reward in settings["reward"]]
+    weights = settings.get("reward_weights") or [1] * len(names)
+    return " + ".join(
+        name if weight == 1 else f"{weight:g} x {name}" for name, weight in zip(names, weights, strict=True)
+    )
