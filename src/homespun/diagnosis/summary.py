@@ -71,6 +71,8 @@ def seconds_by_phase(trace: Trace) -> dict[str, float]:
         ordinary_seconds = trace.spans[0].seconds / trace.spans[0].steps
         compile_seconds = max(trace.start["first_step_seconds"] - ordinary_seconds, 0)
         seconds["loading and compiling"] = trace.start["seconds"] + compile_seconds
+    if "reference_seconds" in trace.start:
+        seconds["reference"] = trace.start["reference_seconds"]
     seconds["validation"] = trace.validation_seconds
     seconds["saving"] = trace.save_seconds
     seconds["asleep"] = trace.sleep_seconds

@@ -190,6 +190,8 @@ class _TraceBuilder:
             self.trace.start = self.trace.start | {"first_step_seconds": event["seconds"]}
         elif kind == "step" and not event.get("profiled"):
             self.spans.add(Span(step=step, seconds=event["seconds"], tokens=event["tokens"], facts=_step_facts(event)))
+        elif kind == "reference":
+            self.trace.start = self.trace.start | {"reference_seconds": event["seconds"]}
         elif kind == "readings":
             self._add_reading(event)
         elif kind == "sleep":

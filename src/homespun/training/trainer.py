@@ -86,7 +86,7 @@ class Trainer:
         state = self.state
         try:
             dry_run(self.policy)
-            self.job.objective.start(self.policy, state.step)
+            self._start_objective()
             # A fine-tune begins with a validation, and any run may have stopped just before one.
             yield from self._validate_and_save(save_due=False)
             while not state.finished:
@@ -212,6 +212,12 @@ class Trainer:
         seconds = self.monitor.clock() - started
         self.clock.save_took(seconds)
         self.monitor.note("save", seconds=seconds, last=state.finished)
+
+    def _start_objective(self) -> None:
+        started = self.monitor.clock()
+        self.job.objective.start(self.policy, self.state.step)
+        if self.job.workload.objective.reference_passes:
+            self.monitor.note("reference", seconds=self.monitor.clock() - started)
 
     def _prefetch(self, step: int) -> None:
         """Only rows are prefetched. The objective waits for its own step, since it may depend on the weights."""
