@@ -43,11 +43,12 @@ def _run_with_interrupts(work: Callable[[], T], check: Callable[[], None]) -> T:
     waits, but only to end it.
     """
     assert sys.platform != "win32"
+    is_working = True
     done = threading.Event()
     main_thread = threading.get_ident()
 
     def on_signal(number: int, frame: object) -> None:
-        if not done.is_set():
+        if is_working:
             check()
 
     def watch() -> None:
@@ -64,6 +65,7 @@ def _run_with_interrupts(work: Callable[[], T], check: Callable[[], None]) -> T:
         signal.setitimer(signal.ITIMER_VIRTUAL, TICK, TICK)
         return work()
     finally:
+        is_working = False  # before any call, at which a signal could be handled
         done.set()
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         watcher.join()
