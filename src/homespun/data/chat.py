@@ -30,6 +30,7 @@ from homespun.storage.safetensors_io import Array
 log = logging.getLogger(__name__)
 
 CACHE_FORMAT = 4  # raise it when the cache folder's files change, so that an older folder is never misread
+RECORDS_FILE = "records.jsonl"  # see `EncodedChat.record`
 MIN_CHATS_TO_HOLD_OUT = 20  # with fewer, each chat is too large a part of the data to give up for validation
 
 # The token file holds a trained token as its id, and any other as the id's bitwise complement, which is negative.
@@ -320,7 +321,7 @@ def _write_cache(
     file_ends = []
     image_refs = []
     start = 0
-    with (folder / "tokens.bin").open("wb") as file:
+    with (folder / "tokens.bin").open("wb") as file, (folder / RECORDS_FILE).open("wb") as records:
         for path in files:
             for chat in encode_file(path, template, options, row_stats, encode_row):
                 trained_ids = chat.ids[chat.trained].tolist()
@@ -329,6 +330,9 @@ def _write_cache(
                 digest = _digest(stored, chat.image_refs)
                 index.extend((start, len(chat.ids), len(trained_ids), trained_bytes, row_stats.read, digest))
                 index.extend(chat.extra)
+                if chat.record:
+                    index.append(records.tell())
+                    records.write(chat.record)
                 if chat.image_refs:
                     image_refs.append((start, chat.image_refs))
                 file.write(stored)

@@ -35,6 +35,7 @@ class EncodedChat(NamedTuple):
     cut_reason: str | None = None  # what was lost to make it fit, if anything
     notes: tuple[str, ...] = ()  # what else the user should hear about its row
     extra: tuple[int, ...] = ()  # see `ChatDataset.EXTRA_FIELDS`
+    record: bytes = b""  # stored beside the tokens. Its offset follows `extra` in the index
 
 
 RowEncoder = Callable[[Row, ChatTemplate, DatasetOptions], list[EncodedChat]]

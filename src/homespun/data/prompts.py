@@ -1,7 +1,7 @@
 """Rows as prompts for a model to answer, each with its reference answer if it has one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from homespun.data.cells import Fields, first_filled
@@ -74,8 +74,7 @@ def read_prompts(files: Sequence[Path], options: ReadOptions, row_stats: RowStat
         if row.fields is None:
             raise InputError(f"{row.path} is plain text, and has no prompts.")
         try:
-            prompt_row = _prompt_row(row, preferred_fields(row, options), number=row_stats.read)
-            yield replace(prompt_row, reference=None) if has_bad_answer(row, options) else prompt_row
+            yield prompt_row_of(row, options, number=row_stats.read)
         except (ValueError, TypeError) as error:
             row_stats.reject(row.path, row.line, str(error))
         except UnusableRow as error:
@@ -87,7 +86,8 @@ def _is_other_data(answer: object) -> bool:
     return isinstance(answer, list) and not all(isinstance(part, dict) for part in answer)
 
 
-def _prompt_row(row: Row, fields: Fields, number: int) -> PromptRow:
+def prompt_row_of(row: Row, options: ReadOptions, number: int = 0) -> PromptRow:
+    fields = preferred_fields(row, options)
     has_no_reference = lacks_answer(fields) or any(_is_other_data(fields.get(key)) for key in ANSWER_KEYS)
     chat = read_chat(fields | {"completion": ""} if has_no_reference else fields)
     messages = chat.messages
@@ -109,7 +109,7 @@ def _prompt_row(row: Row, fields: Fields, number: int) -> PromptRow:
         line=row.line,
         number=number,
         prompt=chat._replace(messages=messages, images=images),
-        reference=reference,
+        reference=None if has_bad_answer(row, options) else reference,
         columns=fields | (row.original or {}),
         is_conversational=bool(prompt_key and messages_in(fields[prompt_key])),
     )

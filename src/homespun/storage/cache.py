@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 VERSION = 3  # Raise it when the same input would now be stored differently.
 
 # Damage to these would change what a run learns, so they are checked each time that they are opened.
-CHECKED_KINDS = ("text", "chats", "prompts", "bpe", "demo", "image-names", "surveys", "packed", "rows")
+CHECKED_KINDS = ("text", "chats", "bpe", "demo", "image-names", "surveys", "packed", "rows")
 QUICKLY_CHECKED_KINDS = ("packed",)  # A model has one such entry for each layer, and each is large.
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -12,7 +12,6 @@ from homespun.storage.files import cache_folder, partial_target
 KINDS = {
     "text": "tokenized data",
     "chats": "tokenized data",
-    "prompts": "tokenized data",
     "bpe": "trained tokenizers",
     "demo": "the demo's corpus",
     "rows": "rows given in Python",
