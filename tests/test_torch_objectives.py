@@ -2,19 +2,26 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from family_support import MODELS, SIZES, our_name, randomize, tensors_of, tiny_model
-from test_torch_families import SEQ_LEN, adapted, assert_close, spec_of
+from counting import Counter, as_cuda
+from family_support import MODELS, SIZES, our_name, randomize, tensors_of, tiny_config, tiny_model
+from test_torch_families import ADAMW, SEQ_LEN, adapted, assert_close, spec_of
 from test_torch_offload import cases, engine_for, everything, small_pieces, step  # noqa: F401
 
-from homespun.backends.torch import kernels
+from homespun.backends.engine import ExecutionConfig, open_engine
+from homespun.backends.torch import compiling, kernels
 from homespun.data.batching import IGNORE_INDEX, MAX_SHARING, Batch, Example, SoftTargets, split_micro_batches
-from homespun.model.config import read_model_config
+from homespun.hardware.known_devices import known_device
+from homespun.model.config import read_model_config, trust_and_apply_pattern
 from homespun.model.spec import ModelSpec
+from homespun.objectives.base import Term, TermValue
+from homespun.objectives.terms import TermValues
 
 K = 5
 
@@ -157,6 +164,95 @@ def test_a_frozen_head_hands_over_the_losses_that_scoring_gives(soft, offloaded)
     batch = one_batch(engine, rows(soft))
     weights = own_weights(batch) * np.cos(engine.score(batch)[0])
     assert_close(step(engine, [weighing(batch)]), step(engine, [batch.with_weights(weights)]))
+
+
+def assert_sharing_changes_nothing(engine, tolerance=1e-4):
+    expected = step(engine, [Batch.of(rows())])
+    assert_close(step(engine, [Batch.of(rows(), share=True)]), expected, tolerance)
+
+
+@pytest.mark.parametrize(("mask", "shares"), [("window(9) | first(2)", True), ("prefix(40)", False)])
+def test_a_pattern_shares_a_prompt_unless_it_attends_to_later_tokens(mask, shares):
+    settings = SimpleNamespace(attention_mask=mask, attention_score="relative(4)", attention_code=None)
+    spec = ModelSpec(read_model_config(trust_and_apply_pattern(tiny_config("smollm3").to_dict(), settings, eos_id=0)))
+    tensors = {name: spec.initial(name, seed=0) for name in spec.tensors} | tensors_of(tiny_model("smollm3"))
+    engine = engine_for(spec, tensors, attention_block=16)
+    assert engine.shares_prefixes == shares
+    assert_sharing_changes_nothing(engine)
+
+
+@pytest.mark.slow
+def test_batches_with_and_without_shared_prefixes_have_one_compilation(monkeypatch):
+    without_inductor = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", lambda function, options: without_inductor(function))
+    monkeypatch.setattr("homespun.backends.torch.engine.can_compile", lambda device: True)
+    compiling.compiled.cache_clear()
+    torch._dynamo.reset()
+    engine = engine_for(*adapted("smollm3", dropout=0.1)[:2], compile=True)
+    try:
+        step(engine, [Batch.of(rows())])
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_sharing_changes_nothing(engine)
+    finally:
+        compiling.compiled.cache_clear()
+        torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize(
+    ("device", "precision", "tolerance"),
+    [
+        ("cpu", "bfloat16", 0.1),
+        ("cpu", "float16", 0.02),
+        pytest.param("cuda:0", "float32", 0.01, marks=pytest.mark.cuda),
+        pytest.param("cuda:0", "float16", 0.02, marks=pytest.mark.cuda),
+        pytest.param("mps", "float16", 0.02, marks=pytest.mark.metal),
+    ],
+)
+def test_16_bits_and_gpus_give_nearly_the_same_gradient_for_large_weights(device, precision, tolerance, soft):
+    spec, tensors, _ = adapted("gemma3")
+    engine = engine_for(spec, tensors, device=device, precision=precision)
+
+    def gradient(engine):
+        engine.zero_grad()
+        for batch in split_micro_batches(rows(soft), 2, SEQ_LEN, engine.packs_sequences, engine.shares_prefixes):
+            engine.forward_backward(replace(batch, weigh=lambda _, batch=batch: 1e5 * own_weights(batch)), 1e-5)
+        return {"all": np.concatenate([engine.get_tensor(f"{name}:grad").ravel() for name in spec.trained])}
+
+    assert_close(gradient(engine), gradient(engine_for(spec, tensors)), tolerance)
+
+
+@pytest.mark.parametrize("name", ["smollm3", "qwen3.5"])
+def test_on_a_card_a_pair_takes_one_read_and_the_products_of_its_distinct_tokens(name):
+    spec, tensors, _ = adapted(name)
+    card = replace(known_device("rtx4090"), name="meta")
+    pair = answers(0, 192, (32, 33))
+    counts = {}
+    with as_cuda(), Counter() as counter:
+        engine = open_engine(card, spec, ExecutionConfig("bfloat16"), ADAMW)
+        engine.load_tensors((key, tensors[key]) for key in spec.tensors)
+        for share in (True, False):
+            [batch] = split_micro_batches(pair, 4, SEQ_LEN, pack=True, share=share)
+            with counter.phase() as counts[share]:
+                engine.forward_backward(weighing(batch), 1.0)
+    assert counts[True].host_reads == 1
+    if name == "smollm3":  # without fla-core, the delta rule's own products are among those counted
+        assert counts[True].flops < 0.65 * counts[False].flops
+
+
+@pytest.mark.parametrize(("micro_batch", "has_dropout", "scored"), [(2, False, 0), (1, False, 2), (2, True, 2)])
+def test_a_pair_is_scored_first_only_if_it_is_split_or_under_dropout(micro_batch, has_dropout, scored):
+    pair, [single] = answers(0, 20, (70, 70)), answers(1, 5, (5,))
+    terms = [Term(each, lambda logprobs: TermValue(0.0, logprobs)) for each in (pair, [single])]
+    asked = []
+
+    def logprobs(examples):
+        asked.extend(examples)
+        return [np.zeros(70) for _ in examples]
+
+    batches = split_micro_batches([*pair, single], micro_batch, SEQ_LEN, pack=True, share=True)
+    TermValues(terms).weigh(batches, logprobs, has_dropout)
+    assert len(asked) == scored
 
 
 @pytest.mark.parametrize(("pack", "share"), [(True, True), (True, False), (False, False)])

@@ -36,15 +36,21 @@ class TermValues:
         return sum_metrics(self.values[index].metrics for index in range(len(self.terms)))
 
     def weigh(
-        self, batches: Sequence[Batch], logprobs: Callable[[Sequence[Example]], list[Array]], in_pass: bool
+        self, batches: Sequence[Batch], logprobs: Callable[[Sequence[Example]], list[Array]], has_dropout: bool
     ) -> list[Batch]:
-        """The batches with their weights, or with the means to get them. `in_pass` is whether the engine can ask."""
+        """The batches with their weights, or with the means to get them.
+
+        Scoring has no dropout. So under dropout every term of several examples is scored first, or its value would
+        depend on whether a micro-batch has room for it.
+        """
         batch_of = {key: number for number, batch in enumerate(batches) for key in batch.keys}
+
+        def is_scored_first(term: Term) -> bool:
+            is_split = len({batch_of[example.key] for example in term.examples}) > 1
+            return is_split or (has_dropout and len(term.examples) > 1)
+
         scored_first = [
-            index
-            for index, term in enumerate(self.terms)
-            if index not in self.values
-            and (not in_pass or len({batch_of[example.key] for example in term.examples}) > 1)
+            index for index, term in enumerate(self.terms) if index not in self.values and is_scored_first(term)
         ]
         self.evaluate(scored_first, logprobs)
         return [self._weighed(batch) for batch in batches]

@@ -139,7 +139,8 @@ class GradientStep:
         batches = [replace(batch, router_grads=router_grads) for batch in batches]
         terms = TermValues(own.terms)
         if self.job.objective.has_terms:
-            batches = terms.weigh(batches, self.policy.unguarded_logprobs, engine.weighs_in_pass)
+            lora = engine.model_spec.lora
+            batches = terms.weigh(batches, self.policy.unguarded_logprobs, has_dropout=bool(lora and lora.dropout))
 
         if not engine.execution.offload.by_layer:
             for number, batch in enumerate(batches, 1):
@@ -152,7 +153,7 @@ class GradientStep:
         tokens = count_tokens(own.examples)
         self.monitor.add(own_tokens=tokens, padding=sum(len(batch.inputs) for batch in batches) - tokens)
         for batch in batches:
-            self.monitor.shapes.add(len(batch.inputs) if engine.packs_sequences else batch.lengths)
+            self.monitor.shapes.add(batch.computed_tokens if engine.packs_sequences else batch.lengths)
         return terms
 
     def _note_disk(self, seconds: float) -> None:
