@@ -77,6 +77,7 @@ def sharegpt(message):
         ),
         ({"question": "Who?", "Chosen_Response": "Me.", "Rejected_Response": "You."}, []),
         ({"messages": [*EARLIER, ASK, GOOD], "rejected_response": "You."}, EARLIER),
+        ({"messages": [ASK, GOOD], "chosen": "Me.", "rejected": "You."}, []),
         (CHAT | {"rejected_response": "You."}, []),
         ({"chosen": "Who? Me.", "rejected": "Who? You."}, []),
         (
@@ -137,6 +138,19 @@ def test_an_answer_may_have_reasoning_and_call_tools():
     assert "look" in without.text and "look" not in without.trained_text
 
 
+def test_each_answer_may_have_a_column_of_reasoning():
+    result = preview([PAIR | {"chosen_reasoning": "So it is I.", "reasoning": "The first is true."}])
+    assert ["So it is I." in example.trained_text for example in result.examples] == [True, False]
+    assert list(result.unused_columns) == ["reasoning"]
+
+
+def test_a_folder_with_chats_too_gives_its_pairs_only_when_asked():
+    Path("both").mkdir()
+    write_rows("both/chats.jsonl", [CHAT])
+    write_rows("both/pairs.jsonl", [PAIR] * 3)
+    assert [preview("both", objective=objective).read for objective in (None, "dpo", "kto")] == [1, 3, 3]
+
+
 def test_pairs_that_show_no_preference_are_dropped_and_counted():
     long = "so very long " * 30
     rows = [
@@ -175,7 +189,7 @@ def test_other_column_names_in_a_table():
 
 
 def test_a_prompt_under_an_unknown_name_is_not_guessed_from_the_answers():
-    with pytest.raises(homespun.InputError, match="line 1: the pair has no prompt .*--columns prompt=NAME"):
+    with pytest.raises(homespun.InputError, match=r"line 1: the pair has no prompt .*--columns prompt=NAME"):
         preview([{"ask": "Who is it?", "chosen": "It is me.", "rejected": "It is you."}])
 
 
@@ -200,7 +214,8 @@ def test_an_unknown_label_is_an_error():
     [
         [CHAT | {"label": label} for label in (1, 2, 3)],
         [CHAT | {"label": label} for label in ("yes", "no", "maybe")],
-        [CHAT | {"completion": f"{label.title()}, it is.", "label": label} for label in ("good", "bad")],
+        [CHAT | {"completion": f"{label.title()}, it is.", "label": label} for label in ("yes", "no")],
+        [CHAT | {"completion": label, "label": label} for label in ("good", "bad")],
         [{"question": "Who?", "answer": "Me.", "label": label} for label in (1, 0)],
     ],
 )

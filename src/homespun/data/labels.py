@@ -45,16 +45,19 @@ def may_be_labelled(fields: Fields, columns: Mapping[str, str]) -> bool:
 def labels_rate_answers(rows: Iterable[Fields]) -> bool:
     """Whether the `label` column of these rows, which have TRL's names, says that some of the answers are bad."""
     words = set()
+    always_begin_the_answer = True
     for fields in rows:
         word = _label_word(fields.get("label"))
-        if word and LABELS.get(word) is False:
-            is_the_answer = re.match(rf"\W*{re.escape(word)}(?!\w)", str(fields.get("completion")).lower())
-            if is_the_answer and word not in BAD_NUMBERS:
-                continue
-            if word not in AMBIGUOUS_LABELS:
-                return True
+        answer = str(fields.get("completion")).strip().lower()
+        if word in BAD_NUMBERS or (word in BAD_LABELS and word not in (*AMBIGUOUS_LABELS, answer)):
+            return True
+        always_begin_the_answer &= answer.startswith(word)
         words.add(word if word in LABELS or not word else "other")
-    return "other" not in words and not words.isdisjoint(AMBIGUOUS_LABELS)
+    return not (always_begin_the_answer or "other" in words or words.isdisjoint(BAD_LABELS))
+
+
+def is_labelled_bad(fields: Fields) -> bool:
+    return _label_word(fields.get(rating_key(fields))) in BAD_LABELS
 
 
 def rating_key(fields: Fields) -> str:

@@ -14,7 +14,7 @@ from homespun.data.dataset import DatasetOptions, PreviewRow
 from homespun.data.formats import Chat, read_chat
 from homespun.data.labels import RATING_KEYS, read_label, read_labelled
 from homespun.data.pairs import read_pair
-from homespun.data.preferences import has_bad_answer, is_pair_row, preferred_fields
+from homespun.data.preferences import is_pair_row, preferred_fields
 from homespun.data.readers.rows import Row
 from homespun.data.tokenizer import Tokenizer
 from homespun.data.unusable import UnusableRow
@@ -142,7 +142,8 @@ def _encode_labelled_row(row: Row, template: ChatTemplate, options: DatasetOptio
 
 
 def _encode_preferred_row(row: Row, template: ChatTemplate, options: DatasetOptions) -> list[EncodedChat]:
-    if has_bad_answer(row, options.read_options):
+    fields = row.fields or {}
+    if fields.keys() & RATING_KEYS and not is_pair_row(row, options.read_options) and not read_label(fields):
         raise UnusableRow("labelled bad")
     return encode_chat(read_chat(preferred_fields(row, options.read_options)), row.path.parent, template, options)
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from homespun.data.cells import Fields
-from homespun.data.labels import is_surely_labelled, labels_rate_answers, may_be_labelled, rating_key, read_label
+from homespun.data.labels import is_labelled_bad, is_surely_labelled, labels_rate_answers, may_be_labelled, rating_key
 from homespun.data.pairs import chosen_fields, is_pair
 from homespun.data.readers.rows import ReadOptions, Row, RowStats, read_rows
 
@@ -51,4 +51,4 @@ def preferred_fields(row: Row, options: ReadOptions) -> Fields:
 
 
 def has_bad_answer(row: Row, options: ReadOptions) -> bool:
-    return not is_pair_row(row, options) and is_labelled_row(row, options) and not read_label(row.fields or {})
+    return not is_pair_row(row, options) and is_labelled_row(row, options) and is_labelled_bad(row.fields or {})

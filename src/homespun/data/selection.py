@@ -12,7 +12,7 @@ from pathlib import Path
 
 from homespun.data import kinds
 from homespun.data.columns import unknown_columns_advice
-from homespun.data.kinds import TEXT, DataKind, detect_kind, kind_of
+from homespun.data.kinds import CHAT, PREFERRED, TEXT, DataKind, detect_kind, kind_of
 from homespun.data.readers.document_formats import LIBRARIES, document_blocks
 from homespun.data.readers.files import content_key, format_of, is_document, is_file_name, list_folder
 from homespun.data.readers.hub import is_remote, local_files
@@ -23,7 +23,7 @@ from homespun.hardware.devices import installed
 from homespun.storage.cache import cached
 from homespun.storage.files import read_json, write_json
 
-CACHE_FORMAT = 1  # raise it when a file that was left out could now be read
+CACHE_FORMAT = 2  # raise it when a file that was left out could now be read
 PROBED_ROWS = 100  # a table holds no training data if none of its first rows does
 
 PACKAGE_FOLDERS = {"node_modules", "site-packages"}
@@ -52,8 +52,13 @@ def usable_files(entries: Sequence[str], read_options: ReadOptions, tokens: int 
     return selection.keep(local_files(entries, tokens=tokens))
 
 
-def choose_kind(entries: Sequence[str], read_options: ReadOptions, hub_tokens: int | None) -> DataKind:
-    """Files that are named directly decide. Otherwise the more specific kind does, unless another outweighs it."""
+def choose_kind(
+    entries: Sequence[str], read_options: ReadOptions, hub_tokens: int | None, wanted: DataKind | None = None
+) -> DataKind:
+    """Files that are named directly decide. Otherwise the more specific kind does, unless another outweighs it.
+
+    Beside chats, preference data is used only if that is the `wanted` kind.
+    """
     folders = _folders(entries)
     named = [entry for entry in entries if entry not in folders]
     if named:
@@ -66,7 +71,13 @@ def choose_kind(entries: Sequence[str], read_options: ReadOptions, hub_tokens: i
             sizes[kind_name].append(path.stat().st_size)
     if not sizes.keys() - {None}:  # the reasons are more use than a complaint about some setting for chats
         require_files(entries, "data", select_files(entries, "data", TEXT, read_options))
-    chosen, *others = [kind for kind in kinds.KINDS if sizes[kind.name]] or [TEXT]
+    present = [kind for kind in kinds.KINDS if sizes[kind.name]]
+    preferences = [kind for kind in present if PREFERRED.reads(kind.name)]
+    if wanted and (usable := [kind for kind in preferences if wanted.reads(kind.name)]):
+        return usable[0]
+    if CHAT in present:
+        present = [kind for kind in present if kind not in preferences]
+    chosen, *others = present or [TEXT]
     for kind in others:
         if len(sizes[kind.name]) > len(sizes[chosen.name]) and sum(sizes[kind.name]) > sum(sizes[chosen.name]):
             chosen = kind

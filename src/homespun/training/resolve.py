@@ -333,7 +333,7 @@ def _refuse_absurd_sizes(settings: Settings) -> None:
 
 def _data_kind(data: list[str], settings: Settings, base: Pretrained | None) -> DataKind:
     if data:
-        return choose_kind(data, ReadOptions.of(settings), PEEK_TOKENS)
+        return choose_kind(data, ReadOptions.of(settings), PEEK_TOKENS, wanted=assumed_data_kind(settings))
     return assumed_data_kind(settings) or (CHAT if base else TEXT)  # for the demo, or a plan without data
 
 
