@@ -21,6 +21,7 @@ if __name__ == "__main__":
         ("attention", "--device", torch),
         ("pretrain", args.text, "--device", torch),
         ("finetune", args.chats, args.val_chats, "--peers", "trl", "--device", torch),
+        ("objectives", args.chats, "--device", torch),
         ("families", args.chats, "--peers", "trl", "--device", torch),
     ]
     if installed("mlx_lm"):

@@ -45,13 +45,13 @@ DPO_TUNING = {
     "bfloat16, 2 x 4": ("bfloat16", pairs(2)),
 }
 GRPO_TUNING = {
-    "float32, 4 x 4": ("float32", answers(4, bf16=False)),
+    "float32, 1 x 16": ("float32", answers(1, bf16=False)),
     "bfloat16, 1 x 16": ("bfloat16", answers(1)),
+    "bfloat16 without autocast, 1 x 16": ("bfloat16", answers(1, bf16=False)),
     "bfloat16, 4 x 4": ("bfloat16", answers(4)),
-    "bfloat16 without autocast, 4 x 4": ("bfloat16", answers(4, bf16=False)),
     "bfloat16, 16 x 1": ("bfloat16", answers(16)),
-    "bfloat16, 4 x 4, a group at a time": ("bfloat16", answers(4, generation_batch_size=GROUP_SIZE)),
-    "bfloat16, 4 x 4, continuous batching": ("bfloat16", answers(4, **PAGED)),
+    "bfloat16, 1 x 16, a group at a time": ("bfloat16", answers(1, generation_batch_size=GROUP_SIZE)),
+    "bfloat16, 1 x 16, continuous batching": ("bfloat16", answers(1, **PAGED)),
 }
 
 
@@ -149,8 +149,8 @@ if __name__ == "__main__":
     parser.add_argument("--grpo-best", choices=GRPO_TUNING, help="likewise")
     parser.add_argument("--half-memory", action="store_true", help="also run DPO within half of TRL's peak")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--pairs", type=int, default=3 * PAIRS_IN_STEP)
-    parser.add_argument("--prompts", type=int, default=3 * PROMPTS_IN_STEP)
+    parser.add_argument("--pairs", type=int, default=2 * PAIRS_IN_STEP)
+    parser.add_argument("--prompts", type=int, default=2 * PROMPTS_IN_STEP)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3, help="0 only searches for TRL's best")
     args = parser.parse_args()

@@ -102,7 +102,7 @@ def _kept_per_token(workload: Workload, execution: ExecutionConfig, layer: Layer
     if layer.delta:
         values += layer.delta.value_width
     if execution.attention == "blockwise":
-        values += layer.query_width
+        values += workload.most_sharing * layer.query_width
     elif on_cpu:  # and the probabilities
-        values += layer.query_width + layer.heads * workload.seq_len
+        values += workload.most_sharing * (layer.query_width + layer.heads * workload.seq_len)
     return itemsize_of(execution.precision) * values
