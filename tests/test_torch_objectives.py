@@ -171,7 +171,7 @@ def assert_sharing_changes_nothing(engine, tolerance=1e-4):
     assert_close(step(engine, [Batch.of(rows(), share=True)]), expected, tolerance)
 
 
-@pytest.mark.parametrize(("mask", "shares"), [("window(9) | first(2)", True), ("prefix(40)", False)])
+@pytest.mark.parametrize(("mask", "shares"), [("window(9) or first(2)", True), ("prefix(40)", False)])
 def test_a_pattern_shares_a_prompt_unless_it_attends_to_later_tokens(mask, shares):
     settings = SimpleNamespace(attention_mask=mask, attention_score="relative(4)", attention_code=None)
     spec = ModelSpec(read_model_config(trust_and_apply_pattern(tiny_config("smollm3").to_dict(), settings, eos_id=0)))
