@@ -64,10 +64,6 @@ class Engine(Protocol):
     packs_sequences: bool  # whether a batch's sequences may differ in length
 
     @property
-    def weighs_in_pass(self) -> bool:
-        """Whether `forward_backward` and its variants take a batch that has `weigh`, under the present `execution`."""
-
-    @property
     def shares_prefixes(self) -> bool:
         """Whether it computes only once the tokens that `Batch.shared` says are repeated. This asks for a fast path."""
 
@@ -85,6 +81,7 @@ class Engine(Protocol):
 
         The loss is the sum of each target's cross entropy times its weight in `batch.weights`. The load-balancing loss
         adds only to the gradient, through `batch.router_grads`. With `batch.soft_targets`, the sum is over those.
+        With `batch.weigh`, it does wait for the cross entropies, from which that gives the weights.
         """
 
     def forward_backward_by_layer(self, batches: Sequence[Batch], scale: float, check: Callable[[], None]) -> None:

@@ -38,7 +38,7 @@ def _try_passes(engine: Engine, job: Job, workload: Workload, check: Callable[[]
         if offload.streams_weights:  # then all of a step's micro-batches are under way at once
             missing = workload.largest_step_tokens - sum(batch.computed_tokens for batch in batches)
             batches += micro_batches(_full_rows(workload, math.ceil(missing / workload.seq_len)))
-        if workload.objective.has_terms and engine.weighs_in_pass:
+        if workload.objective.has_terms:
             batches = [replace(batch, weigh=np.ones_like) for batch in batches]
         if offload.by_layer:
             engine.forward_backward_by_layer(batches, 1.0, check)

@@ -141,10 +141,6 @@ class MlxEngine:
         return to_numpy(self.frozen[name])
 
     @property
-    def weighs_in_pass(self) -> bool:
-        return True
-
-    @property
     def shares_prefixes(self) -> bool:
         return can_share_prefixes(self.model_spec.config) and fast_paths.enabled("shared_prefixes")
 

@@ -111,10 +111,6 @@ class TorchEngine:
     # Training
 
     @property
-    def weighs_in_pass(self) -> bool:
-        return True
-
-    @property
     def shares_prefixes(self) -> bool:
         is_possible = self.packs_sequences and can_share_prefixes(self.model_spec.config)
         return is_possible and fast_paths.enabled("shared_prefixes")
