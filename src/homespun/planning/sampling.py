@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from homespun.backends import layer_values, memory_terms, time_terms
+from homespun.backends import layer_values, time_terms
 from homespun.backends.costs import Cost
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.layer_shape import largest, total
@@ -42,7 +42,8 @@ def sampling_bytes(workload: Workload, execution: ExecutionConfig) -> int:
     per_token = largest(workload.layers, lambda layer: 2 * layer_values.kept_per_token(layer, itemsize))
     temporaries = PREFILL_CHUNK * per_token
     if workload.model_spec.quantized:
-        temporaries += memory_terms.largest_tensor(workload, execution) * itemsize / FLOAT32
+        dequantizes_head = execution.generation_slots > MAX_DECODED_TOKENS and not execution.offload.tables
+        temporaries += itemsize * (workload.head_weights if dequantizes_head else workload.largest_matrix)
     return int(execution.generation_slots * slot / FILL + temporaries)
 
 
