@@ -11,6 +11,7 @@ import argparse
 import json
 import tempfile
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from common import Measured, compare, homespun, interleave, peer
@@ -100,7 +101,7 @@ def train(count_tokens, **settings):
 def dpo(args, chats, folder):
     rows = [
         {"prompt": chat[:-1], "chosen": chat[-1:], "rejected": following[-1:]}
-        for chat, following in zip(chats[: args.pairs + 1], chats[1:], strict=False)
+        for chat, following in pairwise(chats[: args.pairs + 2])
     ]
     data, val = write_rows(folder / "pairs.jsonl", rows[:-1]), write_rows(folder / "val-pairs.jsonl", rows[-1:])
     shared = {"model": args.model, "device": args.device, "seq_len": SEQ_LEN}

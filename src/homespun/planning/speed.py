@@ -149,10 +149,12 @@ def step_costs(workload: Workload, device: Device, execution: ExecutionConfig) -
     passes = cost.forward_backward
     if scoring := _scoring_passes(workload, execution):
         passes = passes.plus(_scoring_cost(workload, device, execution).times(scoring))
+    phases = {}
+    if workload.objective.samples:
+        phases["sampling"] = sampling_cost(workload, device, execution)
     if teacher := _teacher_workload(workload):
-        passes = passes.plus(_scoring_cost(teacher, device, execution))
-    sampling = {"sampling": sampling_cost(workload, device, execution)} if workload.objective.samples else {}
-    return sampling | {"passes": passes, "update": cost.update}
+        phases["teacher"] = _scoring_cost(teacher, device, execution)
+    return phases | {"passes": passes, "update": cost.update}
 
 
 def useful_flops(workload: Workload) -> float:

@@ -23,6 +23,8 @@ def dry_run(policy: TrainedPolicy) -> None:
     policy.within_memory(partial(_try_passes, engine, policy.job, workload, policy.check))
     if workload.objective.samples:
         policy.guard.retry(partial(_try_sampling, engine, workload, policy.check_while_sampling), sampling=True)
+    if workload.objective.resident_teacher:
+        policy.teacher_logprobs(_full_rows(workload, engine.execution.micro_batch))
 
 
 def _try_passes(engine: Engine, job: Job, workload: Workload, check: Callable[[], None]) -> None:
@@ -57,7 +59,7 @@ def _full_rows(workload: Workload, count: int) -> list[Example]:
     branches = workload.most_sharing
     tokens = np.zeros(workload.seq_len - (branches - 1), np.int32)  # each further branch has one token of its own
     soft_targets = None
-    if k := min(workload.objective.soft_targets, workload.model_spec.config.vocab_size):
+    if k := workload.objective.soft_targets:
         soft_targets = SoftTargets(np.tile(np.arange(k), (len(tokens), 1)), np.ones((len(tokens), k), np.float32))
     example = Example(tokens, tokens, soft_targets=soft_targets)
     return [example._replace(row=row, branch=branch) for row in range(count) for branch in range(branches)]
