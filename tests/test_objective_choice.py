@@ -101,8 +101,9 @@ def test_a_continued_run_keeps_its_objective_only_on_the_same_kind_of_data(files
             assert getattr(continued, key) == getattr(fresh, key)
 
 
+@pytest.mark.slow
 def test_another_objective_keeps_the_weights_and_the_held_out_rows_but_not_the_optimizer_state(files):
-    tune("first", data="pairs.jsonl", objective="sft", lr=0.01, steps=2, eval_every=0)
+    tune("first", data="pairs.jsonl", columns="completion=chosen", lr=0.01, steps=2, eval_every=0)
     pace = {
         "objective": "dpo",
         "device": "cpu",
@@ -121,7 +122,12 @@ def test_another_objective_keeps_the_weights_and_the_held_out_rows_but_not_the_o
     first, second = (row_numbers(stored_datasets(RunFolder.named(name)).val) for name in ("first", "second"))
     assert first == second and len(first) == 3
 
+    comparison = homespun.compare("second", max_tokens=2, device="cpu")
+    assert [model.name for model in comparison.models][-1] == "second"
+    assert comparison.rows == 3
 
+
+@pytest.mark.slow
 def test_a_run_from_before_objectives_resumes_with_its_label_column_unused(files, monkeypatch):
     rows = [{"prompt": "Who?", "completion": "Me.", "label": label} for label in ("good", "bad")]
     with monkeypatch.context() as patch:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -136,6 +137,29 @@ def test_an_answer_may_have_reasoning_and_call_tools():
     assert all(part in with_tools.trained_text for part in ("door", "So it is I.", "Me."))
     assert "A mirror" in with_tools.text and "A mirror" not in with_tools.trained_text
     assert "look" in without.text and "look" not in without.trained_text
+
+
+@pytest.mark.slow
+def test_both_answers_see_the_same_images_however_they_must_shrink():
+    from vision_support import typed, write_vision_model
+
+    shutil.rmtree("base")
+    write_vision_model()
+    prompt = typed("", "What is", None)[:1]
+    row = {"prompt": prompt, "chosen": "wool.", "rejected": "flax " * 8, "images": ["data/a.png"]}
+    whole = preview([row])
+    shrunk = preview([row], seq_len=whole.examples[1].tokens - 1)
+    chosen, rejected = (example.text.removesuffix(example.trained_text) for example in shrunk.examples)
+    assert chosen == rejected
+    assert 0 < shrunk.image_tokens < whole.image_tokens
+
+
+def test_rows_in_memory():
+    import pandas
+
+    frame = pandas.DataFrame([CHAT | {"label": True}, CHAT | {"completion": "You.", "label": False}])
+    assert answers(homespun.preview(model="base", data=frame)) == [("good", "Me."), ("bad", "You.")]
+    assert answers(homespun.preview(model="base", data=[PAIR])) == [("chosen", "Me."), ("rejected", "You.")]
 
 
 def test_each_answer_may_have_a_column_of_reasoning():

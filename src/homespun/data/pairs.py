@@ -65,7 +65,8 @@ def is_pair(fields: Fields, columns: Mapping[str, str]) -> bool:
 def read_pair(fields: Fields) -> Pair:
     """The prompt is all that the two chats share. Raises UnusableRow if there is nothing to prefer."""
     if not fields.keys() & REJECTED_KEYS:
-        raise ValueError(f"{_lacks_a_side(fields)} (--objective sft trains on the chosen answers alone)")
+        advice = " (--objective sft trains on the chosen answers alone)" if fields.keys() & CHOSEN_KEYS else ""
+        raise ValueError(_lacks_a_side(fields) + advice)
     sides = _sides(fields)
     chosen, rejected = read_chat(sides.chosen), read_chat(sides.rejected)
     if not (is_answer(chosen.messages[-1]) and is_answer(rejected.messages[-1])):

@@ -11,6 +11,7 @@ from typing import Any
 from homespun.data.dataset import FINETUNING_SPLIT, FIRST_SPLIT
 from homespun.data.kinds import CHAT, LABELLED, PAIRS, PROMPTS, TEXT, DataKind
 from homespun.data.media import has_images
+from homespun.data.pairs import PAIR_KEYS
 from homespun.data.readers.hub import PEEK_TOKENS, is_remote, local_files
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.selection import choose_kind, select_files
@@ -223,7 +224,7 @@ def _resolve_continued(
         data, val_data = _training_and_validation_data(settings)
         values |= _absolute_data(data, val_data)
         if "columns" not in settings.given:
-            values["columns"] = parent.columns_for(data)
+            values["columns"] = _with_both_answers(parent.columns_for(data), settings)
         reading = settings.replace(columns=values["columns"], objective=values["objective"])
         found = data_kind or _data_kind(data, reading, base)
         choice = _continued_choice(settings, parent, found)
@@ -231,6 +232,8 @@ def _resolve_continued(
             values["val_data"] = parent.val_data_for(values["data"], values["columns"], choice.data_kind)
     else:
         values |= _absolute_data(values["data"], values["val_data"])
+        if "columns" not in settings.given:
+            values["columns"] = _with_both_answers(values["columns"], settings)
         choice = _continued_choice(settings, parent, _kind_of_parents_data(settings, parent, values))
     data_kind = choice.data_kind
     if choice.objective != parent.config.objective:
@@ -259,6 +262,14 @@ def _resolve_continued(
     base = base or parent.open_base(settings.trust_remote_code)
     split_version = FINETUNING_SPLIT if parent.manifest.base else FIRST_SPLIT
     return _with_teacher(JobSpec(settings, config, data_kind, base, None, split_version, parent, choice=choice))
+
+
+def _with_both_answers(columns: list[str], settings: Settings) -> list[str]:
+    """A parent's `columns`, less the entry by which it took one side of the pairs, if this run is to compare them."""
+    if assumed_data_kind(settings) not in (PAIRS, LABELLED):
+        return columns
+    one_side = {f"{name}={key}" for name in ("completion", "messages") for key in PAIR_KEYS}
+    return [entry for entry in columns if entry.lower() not in one_side]
 
 
 def _continued_choice(settings: Settings, parent: Parent, found: DataKind) -> Choice:
