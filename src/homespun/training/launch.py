@@ -15,7 +15,7 @@ from homespun.hardware.memory import release_heap
 from homespun.planning.budget import single_device
 from homespun.results import readable
 from homespun.runs.checkpoints import FILES
-from homespun.runs.folder import RUNS, RunFolder
+from homespun.runs.folder import REFERENCE, RUNS, RunFolder
 from homespun.runs.measures import scores_of
 from homespun.runs.metrics import Record, read_metrics
 from homespun.settings.schema import Settings
@@ -106,9 +106,11 @@ def run_training(settings: Settings) -> Generator[StepEvent]:
 
 def _stopped_message(folder: RunFolder, overwrite: bool, must_drop_overwrite: bool) -> str:
     step = max(folder.checkpoints.paths(), default=0)
-    if not step or (overwrite and not must_drop_overwrite):
+    if not (step or (folder.path / REFERENCE).exists()) or (overwrite and not must_drop_overwrite):
         return "Stopped before anything was saved. The same command starts again."
     command = "The same command without --overwrite" if overwrite else "The same command"
+    if not step:
+        return f"Stopped. {command} starts again, and keeps what was computed of the reference."
     return f"Stopped. {command} continues {folder.path} from step {step}."
 
 
