@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from chat_support import write_chats, write_model
-from support import posix
+from support import posix, write_rows
 
 from homespun.cli.app import COMMANDS, build
 from homespun.config_files import read_settings
@@ -82,12 +82,15 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_trains(recipe, cli):
+    shutil.copytree(ROOT / "examples", "examples")  # a recipe may name a file there
     is_fine_tune = "/" in read_settings({"config": recipe}).model
     if is_fine_tune:
         write_model()
         overrides = ["--model", "base", "--data", write_chats(), "--memory-limit", "8GB"]
     else:
         overrides = ["--data", "corpus.jsonl", "--batch-size", 1, "--layers", 1]
+    if recipe.stem == "rewards":
+        overrides[3] = write_rows("orders.jsonl", [{"prompt": "We ordered 12 rugs. How many?", "answer": 12}])
     status, out, err = cli("train", "--config", recipe, "--steps", 1, "--json", *overrides)
     assert status == 0, err
     assert json.loads(out)["steps"] == 1
