@@ -82,7 +82,7 @@ def test_a_lost_reference_is_computed_again_from_the_first_weights(start, device
     assert column("whole")[0] == (pytest.approx(math.log(2), abs=0.02) if "precision" in settings else LOG_2)
 
     interrupt(1, prefer, **settings)
-    homespun.clean(["run"], yes=True)
+    homespun.clean("run", yes=True)
     STORED.write_bytes(STORED.read_bytes()[:-1] + b"?")
     prefer(**settings)
     assert "reference.bin is damaged" in caplog.text
@@ -144,5 +144,5 @@ def test_a_continued_dpo_run_has_a_new_reference():
     prefer(continue_from="first", steps=1)
     assert column() == [LOG_2]
     assert list(Path("runs/run/parent/checkpoints").iterdir())
-    homespun.clean(["run"], yes=True)  # It has finished, so it will not need its first weights again.
+    homespun.clean("run", yes=True)  # It has finished, so it will not need its first weights again.
     assert not list(Path("runs/run/parent/checkpoints").iterdir())
