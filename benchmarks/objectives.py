@@ -94,7 +94,9 @@ def train(count_tokens, **settings):
         peak = max(row["memory_bytes"] for row in steps)
     print(f"  planned {plan['peak_bytes'] / 1e9:.2f} GB, which is {plan['peak_bytes'] / peak:.2f}x the peak")
     seconds = [row["seconds"] for row in steps]
-    seconds[0] += sum(event["seconds"] for event in events if event["kind"] == "reference")
+    if plan["scoring_ahead"]:
+        [reference] = (event for event in events if event["kind"] == "reference")
+        seconds[0] += reference["seconds"]
     return Measured([0, *count_tokens(steps)], [0.0, *seconds], peak)
 
 

@@ -149,7 +149,7 @@ def _print_roofline(run: Summary) -> None:
     for name, phase in roofline["phases"].items():
         compute = f"{phase['flops_per_second'] / peak_flops:.0%} of peak compute"
         bandwidth = f"about {phase['bytes_per_second'] / peak_bandwidth:.0%} of peak bandwidth"
-        print_result(f"    {name:<7}{compute}, {bandwidth}; bound by {phase['bound']}")
+        print_result(f"    {name:<9}{compute}, {bandwidth}; bound by {phase['bound']}")
     if roofline["most_gain"]:
         print_result(
             f"  MFU      {roofline['utilisation']:.0%} of peak compute, so no tuning at this precision "
