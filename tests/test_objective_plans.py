@@ -141,5 +141,5 @@ def test_a_shortage_in_the_passes_leaves_the_slots(monkeypatch):
     assert (stored["micro_batch"], stored.pop("generation_slots")) == (1, 8)
     assert execution_from_json(stored).generation_slots == 0  # as in an older checkpoint
 
-    [phase] = [phase for name, phase in homespun.doctor("run").summary.ceiling["phases"].items() if name == "sampling"]
-    assert phase["flops_per_second"] > 0
+    [summary] = homespun.doctor("run").runs
+    assert summary.ceiling["phases"]["sampling"]["bound"] == "launch overhead"  # as the model is tiny
