@@ -138,6 +138,14 @@ def test_two_processes_equal_one(objective, devices, rows):
     assert_equal_within_rounding()
 
 
+@pytest.mark.parametrize("objective", ["dpo", "on-policy"])
+def test_a_sweep_starts_from_the_runs_first_loss(objective):
+    prepare(objective)
+    sweep = homespun.find_lr(**USUAL | OBJECTIVES[objective] | {"lr": None, "lr_sweep": [1e-5, 1e-2, 10]})
+    assert sweep.losses[0] == pytest.approx(metrics("plain")[0]["loss"])
+    assert 1e-5 / 4 <= sweep.lr <= 1e-2
+
+
 def test_shards_equal_one_device():
     """KTO has the most collectives: the reference's passes, the mismatched rows' and the step's."""
     prepare("kto", method="full")

@@ -75,18 +75,19 @@ class ProgressDisplay:
         return elapsed / total if total else 0.0
 
     def _status(self, event: StepEvent) -> list[str]:
-        """One line, and a second if the objective has more to say than fits a terminal."""
+        """One line, or three if the objective has more to say than fits on one."""
         record = event.record
         leading, details = _describe(record)
         tokens_per_second = statistics.median(step["tokens"] / step["seconds"] for step in self.recent_steps)
         line = f"step {record['step']}"
         if event.steps:
             line += f"/{event.steps}"
-        line += f"  {leading}  {tokens_per_second:,.0f} tokens/s  {size(record['memory_bytes'])}"
+        line += f"  {leading}"
+        costs = f"{tokens_per_second:,.0f} tokens/s  {size(record['memory_bytes'])}"
         # The first step includes compiling, so an estimate made that early would be far too long.
         if len(self.recent_steps) > 2:
-            line += f"  {duration(event.seconds_left)} left"
-        return [line, details] if details else [line]
+            costs += f"  {duration(event.seconds_left)} left"
+        return [line, details, costs] if details else [f"{line}  {costs}"]
 
 
 def _validation_lines(record: Record) -> str:
