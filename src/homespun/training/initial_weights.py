@@ -46,6 +46,7 @@ class InitialWeights:
 
     def _read(self) -> Tensors:
         job, trained = self.job, self.engine.model_spec.trained
+        tensors: Tensors
         if job.parent:
             saved = job.parent.checkpoint.tensors(WEIGHTS, OPTIMIZER)
             tensors = ((name, saved[ema_name(name, job.workload)].reshape(trained[name].dims)) for name in trained)
