@@ -76,7 +76,7 @@ def draw_runs(folders: Sequence[RunFolder | LegacyRun], path: Path) -> None:
     heights = [sum(_heights(own_rows)) for own_rows in rows.values()] + [SMALL_HEIGHT]
 
     figure = Figure(figsize=(10, sum(heights)), dpi=110, layout="constrained")
-    *parts, costs = figure.subfigures(len(heights), height_ratios=heights)
+    *parts, costs = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     for part, (section, own_runs) in zip(parts, sections.items(), strict=True):
         if list(sections) != [NEXT_TOKEN]:
             title = f"{section.title}\n{'' if section == NEXT_TOKEN else KEY}"
@@ -178,8 +178,8 @@ def _draw_panel(axes: "Axes", panel: Panel, runs: list[_Run]) -> None:
             if curve := run.curves.get(name):
                 _draw_curve(axes, run, curve, line_style, spikes=name == "loss")
             if curve := run.curves.get(VAL + name):
-                style = {"color": run.color, "markerfacecolor": "white", "markersize": 4, "linewidth": 0.8}
-                axes.plot(curve.tokens, curve.means, f"{marker}--", **style)
+                [line] = axes.plot(curve.tokens, curve.means, f"{marker}--", color=run.color, linewidth=0.8)
+                line.set(markerfacecolor="white", markersize=4)
     _label_token_axis(axes, panel.title)
     if panel.is_share:
         axes.set(ylim=(-0.03, 1.03), yticks=[0, 0.5, 1], yticklabels=["0%", "50%", "100%"])

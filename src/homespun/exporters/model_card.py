@@ -60,7 +60,7 @@ def _front_matter(model: Pretrained, run: RunFolder | None, export_format: str) 
 def _results_table(run: RunFolder, step: int) -> str:
     """The results at the exported step, which need not be the run's last."""
     tokens = 0
-    results = []
+    results: list[str] = []
     for record in read_metrics(run.metrics):
         if record["step"] <= step:
             tokens += record.get("tokens", 0)
