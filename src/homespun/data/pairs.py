@@ -85,7 +85,7 @@ def read_pair(fields: Fields) -> Pair:
 
 def answering_from(chat: Chat, start: int) -> Chat:
     """The chat in which the messages before `start` are only context."""
-    prompt = [message | {"weight": 0} for message in chat.messages[:start]]
+    prompt = [_unweighted(message) for message in chat.messages[:start]]
     if not any(message["content"].strip() for message in prompt if message["role"] != "system"):
         raise UnusableRow("no prompt")
     return chat._replace(messages=prompt + chat.messages[start:])
