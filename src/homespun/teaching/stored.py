@@ -19,6 +19,7 @@ from homespun.storage.direct_io import DiskError
 KIND = "teachers"  # of cache entry
 FILE = "logprobs.sqlite"
 SCHEMA = "CREATE TABLE IF NOT EXISTS examples (digest BLOB PRIMARY KEY, crc32 INTEGER, entries BLOB)"
+PAGE_BYTES = 512  # with SQLite's default of 4,096, short answers would leave half of the file empty
 LOCK_SECONDS = 600  # for which a process waits while another writes
 DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
@@ -73,6 +74,7 @@ class StoredTeacher:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with closing(sqlite3.connect(self.path, timeout=LOCK_SECONDS)) as database, database:
+                database.execute(f"PRAGMA page_size = {PAGE_BYTES}")
                 database.execute(SCHEMA)
                 yield database
         except sqlite3.DatabaseError as error:
