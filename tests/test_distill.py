@@ -255,13 +255,13 @@ def test_damaged_logprobs_are_noticed_and_computed_again():
     distill("whole", steps=1)
     with closing(sqlite3.connect(stored_file())) as database, database:
         database.execute("UPDATE examples SET entries = zeroblob(length(entries)) WHERE rowid IN (1, 2)")
-    with pytest.raises(HomespunError, match="are damaged. The same command"):
+    with pytest.raises(HomespunError, match=r"are damaged\. The same command"):
         distill(steps=1)
     distill(steps=1)
     assert column() == pytest.approx(column("whole"))
 
     stored_file().write_bytes(b"no database" * 100)
-    with pytest.raises(HomespunError, match="are damaged. The same command"):
+    with pytest.raises(HomespunError, match=r"are damaged\. The same command"):
         distill("last", steps=1)
     distill("last", steps=1)
     assert column("last") == column("whole")
@@ -288,7 +288,7 @@ def test_a_run_teaches_a_new_model_on_plain_text():
     teacher = train("big", width=64, steps=2)
     with pytest.raises(InputError, match="is the teacher, so it cannot be this run too"):
         train("big", teacher="big", overwrite=True)
-    with pytest.raises(InputError, match="has another tokenizer .* Add --tokenizer .*big"):
+    with pytest.raises(InputError, match=r"has another tokenizer .* Add --tokenizer .*big"):
         train(teacher=teacher, vocab_size=280)
     train(teacher=teacher, steps=4, eval_every=2)
     first, last = column(key="val_loss")
