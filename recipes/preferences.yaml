@@ -2,7 +2,7 @@
 #
 #   python examples/preferences.py
 #   homespun train --config recipes/preferences.yaml --data pairs.jsonl --val-data pairs-val.jsonl
-#   homespun compare preferences --data pairs-test.jsonl --metric exact
+#   homespun compare preferences --data pairs-test.jsonl --metric exact --max-tokens 16
 name: preferences
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 objective: dpo

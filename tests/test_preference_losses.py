@@ -13,7 +13,8 @@ from preference_support import ROWS, TEMPLATE, prefer, rows_for, watching_steps
 from support import GPUS, column, metrics
 
 from homespun.data.batching import IGNORE_INDEX, Example
-from homespun.objectives.kto import mismatched
+from homespun.errors import InputError
+from homespun.objectives.kto import mismatched, warn_of_imbalance
 from homespun.objectives.pairs import Orpo, Simpo
 from homespun.settings.run_config import RunConfig
 from homespun.training.job import Job
@@ -153,3 +154,20 @@ def test_a_mismatched_answer_is_cut_to_the_length_of_a_row():
     assert (cut.inputs.tolist(), cut.targets.tolist()) == ([1, 2, 3, 4, 7], [IGNORE_INDEX] * 3 + [7, 8])
     assert (short.inputs.tolist(), short.targets.tolist()) == ([6], [5])
     assert mismatched([long_prompt], seq_len=5) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"beta": 0}, "With beta 0, dpo would"), ({"objective": "kto", "batch_size": 1}, "must be at least 2")],
+)
+def test_settings_that_cannot_learn_are_refused(settings, message, base):
+    with pytest.raises(InputError, match=message):
+        prefer(**settings)
+
+
+def test_kto_says_which_weights_would_balance_the_labels(caplog):
+    labels = np.array([True] + [False] * 4)
+    warn_of_imbalance(labels, desirable_weight=4.5, undesirable_weight=1)
+    assert not caplog.text
+    warn_of_imbalance(labels, desirable_weight=1, undesirable_weight=1)
+    assert "--desirable-weight from 4 to 5.32, or --undesirable-weight from 0.188 to 0.25" in caplog.text
