@@ -87,7 +87,9 @@ class Policy(Protocol):
     """
 
     folder: Path | None  # the run's, if this process writes to it
-    check_in: Callable[[], None]  # shows a supervisor that work goes on, and raises Stopped if it may stop at once
+
+    def check_in(self) -> None:
+        """Show a supervisor that work goes on, and raise Stopped if this process may stop at once."""
 
     @property
     def first_step(self) -> int:

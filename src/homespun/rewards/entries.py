@@ -33,7 +33,7 @@ def as_entries(reward: Any) -> Any:
         reward = [reward]
     if not isinstance(reward, list | tuple):
         return reward
-    entries = []
+    entries: list[Any] = []
     for each in reward:
         if callable(each):
             entry = f"{IN_PYTHON}{function_name(each)}@{fingerprint(_code_of(each), len(entries))[:8]}"

@@ -28,7 +28,7 @@ class WeightedRewards:
 
     def __call__(self, rows: Sequence[PromptRow], answers: Sequence[Answer], progress: Progress) -> Scored:
         by_name = {name: np.zeros(0) for name in self.by_name}
-        logged = {}
+        logged: dict[str, float] = {}
         for name, reward in self.by_name.items() if rows else ():
             rewards = reward(rows, answers, progress)
             by_name[name] = np.array(rewards.values, float)

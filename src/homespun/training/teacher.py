@@ -35,7 +35,7 @@ class Neighbours(NamedTuple):
     """The processes of one machine, which share its cache and so divide the teacher's work."""
 
     rank: int = 0
-    count: int = 1
+    size: int = 1
     barrier: Callable[[], object] = lambda: None
 
 
@@ -54,13 +54,13 @@ def store_teacher(
 
     def missing_chunks() -> Iterator[list[Example]]:
         chunks = groups_within(_distinct_examples(job, step, check), lambda example: len(example.inputs), CHUNK_TOKENS)
-        return filter(None, map(store.missing, islice(chunks, neighbours.rank, None, neighbours.count)))
+        return filter(None, map(store.missing, islice(chunks, neighbours.rank, None, neighbours.size)))
 
     sizes = [(count_tokens(chunk), trained_tokens(chunk)) for chunk in missing_chunks()]
     if sizes:
         tokens, trained = map(sum, zip(*sizes, strict=True))
         needed = trained * store.k * store.dtype.itemsize
-        _require_disk(needed * neighbours.count, job.config.force)
+        _require_disk(needed * neighbours.size, job.config.force)
         placement = Placement.alone(teacher, job.config, plan)
         placement.require_room(job.config)
         _announce(placement, tokens, store, needed)

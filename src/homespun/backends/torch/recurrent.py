@@ -54,7 +54,7 @@ def gated_delta(
         def run(
             rule: Callable[..., Sequence[Tensor]], by_token: Sequence[Tensor], state: Sequence[Tensor]
         ) -> Sequence[Tensor]:
-            return rule(DeltaInputs(*by_token, *weights), config, norm_eps, *state)
+            return rule(DeltaInputs._make([*by_token, *weights]), config, norm_eps, *state)
 
         mixed = advance(by_token, partial(run, plain_delta.extend), partial(run, plain_delta.step))
     else:
