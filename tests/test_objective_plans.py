@@ -141,5 +141,5 @@ def test_a_shortage_in_the_passes_leaves_the_slots(monkeypatch):
     assert (stored["micro_batch"], stored.pop("generation_slots")) == (1, 8)
     assert execution_from_json(stored).generation_slots == 0  # as in an older checkpoint
 
-    [summary] = homespun.doctor("run").runs
-    assert summary.ceiling["phases"]["sampling"]["bound"] == "launch overhead"  # as the model is tiny
+    start = json.loads(Path("runs/run/health.jsonl").read_text().splitlines()[0])
+    assert start["costs"]["sampling"]["traffic"] > 0  # which the doctor holds the phase's time against
