@@ -156,7 +156,7 @@ def test_answers_follow_from_the_seed_the_step_and_the_temperature():
     assert len(answers("cold", temperature=1e-6)[0]) == 4
 
 
-@pytest.mark.parametrize("device", ["cpu", "mlx:cpu"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("mlx:cpu", marks=pytest.mark.slow)])
 def test_equal_rewards_are_pointed_out_and_change_nothing(device, caplog):
     write_rows("sums.jsonl", [{"question": f"{n} + 1?", "answer": f"It is {n + 1}"} for n in range(4)])
     with watching_steps() as steps:
@@ -184,9 +184,9 @@ def failing(fault):
     ("fault", "message"),
     [
         ("1 / 0", r"raised ZeroDivisionError: division by zero \(mine.py, line 5\)"),
-        ("float('nan')", "returned nan"),
+        pytest.param("float('nan')", "returned nan", marks=pytest.mark.slow),
         pytest.param("sys.exit(0)", "raised SystemExit", marks=pytest.mark.slow),
-        ("time.sleep(99)", "did not return within the reward_timeout"),
+        pytest.param("time.sleep(99)", "did not return within the reward_timeout", marks=pytest.mark.slow),
     ],
 )
 def test_a_reward_that_fails_stops_the_run_which_goes_on_once_it_is_mended(fault, message):
