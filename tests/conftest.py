@@ -83,6 +83,13 @@ def no_pictures(request, monkeypatch):
         monkeypatch.setattr("homespun.training.launch.draw_runs", lambda folders, path: None)
 
 
+@pytest.fixture(autouse=True)
+def no_selftest(request, monkeypatch):
+    """It starts a process for each kind of model, and has tests of its own."""
+    if not any(request.node.get_closest_marker(name) for name in ("selftest", "cuda", "metal")):
+        monkeypatch.setattr("homespun.selftest.verdicts._run_once", lambda device, trial: [])
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a command in this process. Returns its status, standard output and standard error."""

@@ -108,7 +108,7 @@ def test_an_existing_tokenizer(cli):
 
 @pytest.mark.parametrize(
     ("flag", "advice"),
-    [("--reward", "Add --help"), ("--batch", "mean --batch-size?"), ("--epoch=2", "mean --epochs?")],
+    [("--colour", "Add --help"), ("--batch", "mean --batch-size?"), ("--epoch=2", "mean --epochs?")],
 )
 def test_only_a_close_flag_is_suggested(cli, flag, advice):
     status, _, err = cli("train", flag)

@@ -33,12 +33,6 @@ NOT_IN_MLX_LM = {"lfm3": "no definition of lfm3", "gemma3": "final_logit_softcap
 WITHOUT_WINDOW_IN_MLX_LM = ("gemma2", "phi3")
 
 
-@pytest.fixture(autouse=True)
-def no_selftest(monkeypatch):
-    """It starts a process for each kind of model, and has tests of its own."""
-    monkeypatch.setattr("homespun.selftest.verdicts._run_once", lambda device, trial: [])
-
-
 def tune_checkpoint(name, **settings):
     """Two steps move the logits far."""
     folder = write_checkpoint(name)

@@ -21,8 +21,14 @@ RECIPES = sorted(ROOT.glob("recipes/*.yaml"))
 # A tiny model in place of a download, and a moment in place of minutes.
 SHORTER = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "base",
+    "SmolLM2-135M-Instruct-chats": "base-chats --max-tokens 4 --max-rows 2",
     "--minutes 10": "--minutes 0.005 --layers 1 --seq-len 32",
     "minutes=10": "minutes=0.005, layers=1, seq_len=32",
+}
+# For the recipes that do not train on chats.
+RECIPE_ROWS = {
+    "preferences": {"prompt": "Who spun it?", "chosen": "Ada", "rejected": "Boris"},
+    "rewards": {"prompt": "We ordered 12 rugs. How many?", "answer": 12},
 }
 
 
@@ -89,8 +95,8 @@ def test_a_recipe_trains(recipe, cli):
         overrides = ["--model", "base", "--data", write_chats(), "--memory-limit", "8GB"]
     else:
         overrides = ["--data", "corpus.jsonl", "--batch-size", 1, "--layers", 1]
-    if recipe.stem == "rewards":
-        overrides[3] = write_rows("orders.jsonl", [{"prompt": "We ordered 12 rugs. How many?", "answer": 12}])
+    if recipe.stem in RECIPE_ROWS:
+        overrides[3] = write_rows("rows.jsonl", [RECIPE_ROWS[recipe.stem]])
     status, out, err = cli("train", "--config", recipe, "--steps", 1, "--json", *overrides)
     assert status == 0, err
     assert json.loads(out)["steps"] == 1

@@ -25,12 +25,6 @@ NAMES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def no_selftest(monkeypatch):
-    """It starts a process for each kind of model, and has tests of its own."""
-    monkeypatch.setattr("homespun.selftest.verdicts._run_once", lambda device, trial: [])
-
-
 def convert(name, bits_of=None, quantize=True):
     """The weights are transformers', and only mlx-lm's code rearranges them. `bits_of` gives a module's bits."""
     from mlx_lm.utils import load_model, quantize_model, save_config, save_model

@@ -72,6 +72,7 @@ def assert_same_gradient(ours, theirs, tolerance=1e-4):
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_loss_and_gradient_are_trls(objective, base, monkeypatch):
+    """nll_weight, simpo_gamma, desirable_weight and undesirable_weight are all away from their defaults."""
     drawn = {}
     draw = Job.rows
     monkeypatch.setattr(Job, "rows", lambda job, step: drawn.setdefault(step, draw(job, step)))

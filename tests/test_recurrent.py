@@ -71,8 +71,8 @@ class Mixer:
     def ours(self, x, lengths, state=None, compile=False):
         x = x.to(self.device, self.dtype)
         if isinstance(self.config, GatedDeltaConfig):
-            return gated_delta(x, self.layer, self.config, 1e-6, LoraInputs(), lengths, state, compile)
-        return short_conv(x, self.layer, self.config, LoraInputs(), lengths, state, compile)
+            return gated_delta(x, self.layer, self.config, 1e-6, LoraInputs(), lengths, None, state, compile)
+        return short_conv(x, self.layer, self.config, LoraInputs(), lengths, None, state, compile)
 
     def assert_agrees(self, lengths=LENGTHS, tolerance=1e-4, compile=False):
         x, grad = torch.randn(2, sum(lengths), WIDTH)

@@ -29,6 +29,19 @@ def test_every_setting_that_may_change_has_a_test_here():
     assert set(MAY_CHANGE) == COVERED
 
 
+@covers("reward_timeout")
+def test_a_slow_reward_can_be_given_more_time():
+    write_model()
+    Path("slow.py").write_text(
+        "import time\ndef length(completions):\n    time.sleep(0.3)\n    return [len(str(c)) for c in completions]"
+    )
+    settings = {"data": write_chats(), "reward": "slow.py:length", "max_new_tokens": 4, "steps": 2, "eval_every": 0}
+    interrupt(1, tune, **settings)
+    with pytest.raises(homespun.HomespunError, match="did not return within the reward_timeout"):
+        tune(**settings, reward_timeout=0.05)
+    assert tune(**settings, reward_timeout=60).steps == 2
+
+
 class Opened(Exception):
     """Carries the arguments of a call that a test only wants to see."""
 

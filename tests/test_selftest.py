@@ -27,6 +27,8 @@ from homespun.selftest import process, verdicts
 from homespun.selftest.process import OFFLOADING, PLAIN, Check, Request
 from homespun.selftest.trial import Trial, TrialRun
 
+pytestmark = pytest.mark.selftest
+
 KERNELS = "homespun.backends.torch.kernels"
 FUNCTIONS = {
     "shared_prefixes": "homespun.backends.torch.shared_prefixes:SharedPrefixes.sum_repeats",
