@@ -21,7 +21,7 @@ RECIPES = sorted(ROOT.glob("recipes/*.yaml"))
 # A tiny model in place of a download, and a moment in place of minutes.
 SHORTER = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "base",
-    "SmolLM2-135M-Instruct-chats": "base-chats --max-tokens 4 --max-rows 2",
+    "SmolLM2-135M-Instruct-chats": "base-chats --data chats.jsonl --max-tokens 4 --max-rows 2",
     "--minutes 10": "--minutes 0.005 --layers 1 --seq-len 32",
     "minutes=10": "minutes=0.005, layers=1, seq_len=32",
 }
