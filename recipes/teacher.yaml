@@ -1,12 +1,16 @@
-# A larger model teaches a smaller one to add, on rows of whose own answers a third are wrong.
-# The second run is plain fine-tuning on the same rows, for the same steps. It scores higher: see docs/objectives.md.
+# A larger model, fine-tuned on a few answers, teaches a smaller one on prompts that have none.
+# `no-teacher` is plain fine-tuning for the same steps, from the same start.
 #
-#   python examples/sums.py
-#   homespun train --config recipes/teacher.yaml --data sums.jsonl --teacher HuggingFaceTB/SmolLM2-360M-Instruct
-#   homespun train --config recipes/teacher.yaml --data sums.jsonl --name no-teacher
-#   homespun compare no-teacher teacher --data sums-test.jsonl --metric number --max-rows 80 --max-tokens 14
+#   python examples/aisles.py
+#   homespun train --model HuggingFaceTB/SmolLM2-360M-Instruct --data aisles.jsonl --steps 100 --batch-size 4 --name large
+#   homespun train --model HuggingFaceTB/SmolLM2-135M-Instruct --data aisles.jsonl --steps 100 --batch-size 4 --name small
+#   homespun train --config recipes/teacher.yaml --continue-from small --teacher large --data aisles-prompts.jsonl
+#   homespun train --continue-from small --steps 140 --name no-teacher
+#   homespun compare no-teacher teacher --data aisles-test.jsonl --max-tokens 4
 name: teacher
-model: HuggingFaceTB/SmolLM2-135M-Instruct
-batch_size: 8
-epochs: 1
+objective: distill
+beta: 0
+max_new_tokens: 2
+steps: 140
+batch_size: 4
 eval_every: 0

@@ -29,6 +29,7 @@ SHORTER = {
 RECIPE_ROWS = {
     "preferences": {"prompt": "Who spun it?", "chosen": "Ada", "rejected": "Boris"},
     "rewards": {"prompt": "We ordered 12 rugs. How many?", "answer": 12},
+    "teacher": {"prompt": "Where is the rug?"},
 }
 
 
@@ -89,7 +90,7 @@ def test_every_link_in_the_manual_leads_somewhere():
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_trains(recipe, cli):
     shutil.copytree(ROOT / "examples", "examples")  # a recipe may name a file there
-    is_fine_tune = "/" in read_settings({"config": recipe}).model
+    is_fine_tune = recipe.stem in RECIPE_ROWS or "/" in read_settings({"config": recipe}).model
     if is_fine_tune:
         write_model()
         overrides = ["--model", "base", "--data", write_chats(), "--memory-limit", "8GB"]
@@ -97,6 +98,8 @@ def test_a_recipe_trains(recipe, cli):
         overrides = ["--data", "corpus.jsonl", "--batch-size", 1, "--layers", 1]
     if recipe.stem in RECIPE_ROWS:
         overrides[3] = write_rows("rows.jsonl", [RECIPE_ROWS[recipe.stem]])
+    if recipe.stem == "teacher":
+        overrides += ["--teacher", "base"]
     status, out, err = cli("train", "--config", recipe, "--steps", 1, "--json", *overrides)
     assert status == 0, err
     assert json.loads(out)["steps"] == 1
