@@ -159,10 +159,12 @@ def assert_survives(sabotage, device, names, fault, tolerance, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", SYMPTOMS)
-@pytest.mark.parametrize("device", ["cpu", "mlx:cpu"])
+@pytest.mark.parametrize(("device", "fault"), [("cpu", "is wrong"), *(("mlx:cpu", fault) for fault in SYMPTOMS)])
 def test_a_run_survives_each_broken_path_of_a_cpu(sabotage, monkeypatch, device, fault):
-    """All are broken in one run, which is quicker. The self-test still meets them one at a time."""
+    """All are broken in one run, which is quicker. The self-test still meets them one at a time.
+
+    PyTorch takes over a minute for each kind of fault, and the code that handles them is the same on both back ends.
+    """
     from homespun.backends.torch import kernels
 
     names = ON_MLX_CPU
