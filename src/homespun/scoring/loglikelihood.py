@@ -55,12 +55,10 @@ class LoglikelihoodScorer:
         batch_scores = score_batches(self.engine, to_score)
         for batch, (losses, hits) in zip(batches, batch_scores, strict=True):  # of all its targets, end to end
             require_finite(float(losses.sum()))  # a NaN would lose every comparison, and look like a wrong answer
-            start = 0
-            for row, count in zip(batch.rows, _target_counts(batch), strict=True):
-                span = slice(start, start + count)
-                loss = float(losses[span].astype(np.float64).sum())
-                scores[row] = ContinuationScore(loss=loss, hits=int(hits[span].sum()), tokens=count)
-                start += count
+            sequences = zip(batch.rows, batch.by_sequence(losses), batch.by_sequence(hits), strict=True)
+            for row, own_losses, own_hits in sequences:
+                loss = float(own_losses.astype(np.float64).sum())
+                scores[row] = ContinuationScore(loss=loss, hits=int(own_hits.sum()), tokens=len(own_losses))
         return scores
 
     def _micro_batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
@@ -82,9 +80,3 @@ def require_finite(loss: float) -> None:
         raise HomespunError(
             "The model's loss is not finite (NaN or inf). Try an earlier --checkpoint, or --precision float32."
         )
-
-
-def _target_counts(batch: Batch) -> list[int]:
-    """How many targets each of the batch's sequences has."""
-    sequences = np.split(batch.targets, np.cumsum(batch.lengths)[:-1])
-    return [int((targets != IGNORE_INDEX).sum()) for targets in sequences]
