@@ -1,0 +1,1 @@
+"""`homespun serve`: the OpenAI API and the page. Start at `app.py`."""
