@@ -34,6 +34,7 @@ class Draw(NamedTuple):
     uniform: float  # a random number from 0 to 1
     # None leaves the token unscored. Otherwise, how many of the likeliest tokens are reported beside it.
     top_logprobs: int | None = None
+    offsets: Array | None = None  # (vocab_size,) float32, added to the logits after the repetition penalty
 
 
 class Sampled(NamedTuple):
@@ -112,7 +113,8 @@ def token_weights(ops: SamplingOps, logits: Any, draws: Sequence[Draw]) -> Any:
 
 def _options(draw: Draw) -> tuple[Any, ...]:
     """`draw.filters` may be of a subclass, whose other fields make no difference here."""
-    return (len(draw.seen), draw.top_logprobs, *(getattr(draw.filters, field.name) for field in fields(LogitFilters)))
+    filters = (getattr(draw.filters, field.name) for field in fields(LogitFilters))
+    return (len(draw.seen), draw.top_logprobs, draw.offsets is None, *filters)
 
 
 def _outcomes(ops: SamplingOps, logits: Any, draws: Sequence[Draw]) -> Any:
@@ -154,8 +156,10 @@ def _tokens(ops: SamplingOps, logits: Any, draws: Sequence[Draw]) -> Any:
 
 def _penalized(ops: SamplingOps, logits: Any, draws: Sequence[Draw]) -> Any:
     penalty = draws[0].filters.repetition_penalty
-    if penalty == 1:
-        return logits
-    # A repeated token must become less likely whichever sign its logit has.
-    lowered = ops.xp.where(logits > 0, logits / penalty, logits * penalty)
-    return ops.xp.where(ops.to_device(np.stack([draw.seen for draw in draws])), lowered, logits)
+    if penalty != 1:
+        # A repeated token must become less likely whichever sign its logit has.
+        lowered = ops.xp.where(logits > 0, logits / penalty, logits * penalty)
+        logits = ops.xp.where(ops.to_device(np.stack([draw.seen for draw in draws])), lowered, logits)
+    if offsets := [draw.offsets for draw in draws if draw.offsets is not None]:
+        logits = logits + ops.to_device(np.stack(offsets))
+    return logits

@@ -1,8 +1,8 @@
 """The options of sampling. backends/sampling.py chooses each token."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from homespun.backends.sampling import LogitFilters
 from homespun.errors import InputError
@@ -36,3 +36,25 @@ class Sampler(LogitFilters):
     @property
     def stop_strings(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiasedSampler(Sampler):
+    """With the options of the OpenAI API that add to the logits. Its penalties count only the answer's own tokens."""
+
+    presence_penalty: float = 0.0  # is subtracted from the logit of each token that the answer has
+    frequency_penalty: float = 0.0  # likewise, once for each time that it has it
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by token id
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not -2 <= getattr(self, name) <= 2:
+                raise InputError(f"{name} must be from -2 to 2, not {getattr(self, name)}.")
+        for token, bias in self.logit_bias.items():
+            if token < 0 or not -100 <= bias <= 100:
+                raise InputError(f"logit_bias must map token ids to values from -100 to 100, not {token} to {bias}.")
+
+    @property
+    def has_offsets(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.logit_bias)

@@ -16,7 +16,7 @@ from homespun.backends.sampling import Draw, Sampled
 from homespun.data.batching import ImageRef
 from homespun.errors import HomespunError, InputError
 from homespun.inference.completion import FinishReason
-from homespun.inference.sampler import Sampler
+from homespun.inference.sampler import BiasedSampler, Sampler
 from homespun.planning.kv_cache import PREFILL_CHUNK
 from homespun.storage.safetensors_io import Array
 
@@ -74,7 +74,17 @@ class _Answer(_Sequence):
         return seen
 
     def draw(self) -> Draw:
-        return Draw(self.request.sampler, self.seen, self.random.random(), self.request.top_logprobs)
+        return Draw(self.request.sampler, self.seen, self.random.random(), self.request.top_logprobs, self._offsets())
+
+    def _offsets(self) -> Array | None:
+        sampler = self.request.sampler
+        if not (isinstance(sampler, BiasedSampler) and sampler.has_offsets):
+            return None
+        offsets = np.zeros(self.vocab_size, np.float32)
+        offsets[list(sampler.logit_bias)] = list(sampler.logit_bias.values())
+        tokens, counts = np.unique(np.array(self.tokens[len(self.request.prompt) :], int), return_counts=True)
+        offsets[tokens] -= sampler.presence_penalty + sampler.frequency_penalty * counts
+        return offsets
 
 
 class Scheduler:

@@ -223,7 +223,7 @@ def _open_run(folder: RunFolder, which: str, trusted: bool, quiet: bool = False)
         read_tokenizer=folder.tokenizer,
         base=open_base(manifest, trusted, folder) if model_spec.lora else None,
         open_origin=partial(open_base, manifest, trusted, folder) if manifest.base else None,
-        chat=_answers_messages(folder),
+        chat=answers_messages(folder),
         offload_limit=_offload_limit(checkpoint.state),
     )
 
@@ -234,13 +234,13 @@ def _offload_limit(state: TrainState) -> int:
     return state.placement.get("memory_limit") or 0
 
 
-def _answers_messages(folder: RunFolder) -> bool:
+def answers_messages(folder: RunFolder) -> bool:
     """A chat model that was fine-tuned on plain text is still a chat model."""
     manifest = folder.manifest()
     if manifest.chat or not manifest.base:
         return manifest.chat
     base_run = folder.base_copy()
-    return _answers_messages(base_run) if base_run else has_chat_template(folder.path / "tokenizer")
+    return answers_messages(base_run) if base_run else has_chat_template(folder.path / "tokenizer")
 
 
 def _open_legacy_run(run: LegacyRun, which: str) -> Pretrained:
