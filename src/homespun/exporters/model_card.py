@@ -17,6 +17,7 @@ from homespun.storage.files import write_text
 from homespun.units import number
 from homespun.version import __version__
 
+TAG = "homespun"  # by which `--push` recognizes a repository that it may write to again
 # The Hub's name for the library that loads each format.
 LIBRARY_NAMES = {"hf": "transformers", "mlx": "mlx", "gguf": "gguf", "adapter": "peft", "mlx-adapter": "mlx"}
 # These say where and how a run was carried out. They do not change what it learned.
@@ -33,6 +34,8 @@ def write_model_card(model: Pretrained, folder: Path, export_format: str, storag
         f"Exported by Homespun {__version__} in the {export_format} format, with weights in {storage}."
     )
     sections = [_front_matter(model, run, export_format), f"# {_escape_markdown(title)}", summary]
+    if export_format == "gguf":
+        sections.append("To use it in Ollama, run `ollama create NAME -f Modelfile` in this folder.")
     if run:
         sections += ["## Results", _results_table(run, step=int(model.version or 0))]
         sections += ["## Settings", _settings_block(run)]
@@ -44,7 +47,7 @@ def _front_matter(model: Pretrained, run: RunFolder | None, export_format: str) 
     metadata = {
         "library_name": LIBRARY_NAMES[export_format],
         "pipeline_tag": "image-text-to-text" if model.model_spec.config.tower else "text-generation",
-        "tags": ["homespun"],
+        "tags": [TAG],
     }
     base_name = model.name
     if model.base:
@@ -54,6 +57,8 @@ def _front_matter(model: Pretrained, run: RunFolder | None, export_format: str) 
         base_name = base["name"] if base else ""
     if hub.is_hub_id(base_name):
         metadata["base_model"] = base_name
+        if run:
+            metadata["base_model_relation"] = "adapter" if export_format.endswith("adapter") else "finetune"
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---"
 
 
