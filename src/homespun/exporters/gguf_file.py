@@ -9,19 +9,22 @@ from typing import BinaryIO, NamedTuple
 import gguf
 import numpy as np
 
-from homespun.exporters.gguf_architectures import Architecture, find_architecture
+from homespun.errors import HomespunError, InputError
+from homespun.exporters.gguf_architectures import find_architecture
 from homespun.exporters.gguf_metadata import Metadata, model_metadata
 from homespun.exporters.gguf_tensors import Layout, rope_tensors, tensor_layouts
 from homespun.exporters.gguf_tokenizer import add_tokenizer, model_name
 from homespun.exporters.ollama import write_modelfile
 from homespun.exporters.rounding import RoundingCheck
 from homespun.loading.pretrained import Pretrained
-from homespun.model.architecture import ModelConfig
+from homespun.storage.disks import free_space
 from homespun.storage.safetensors_io import Array
+from homespun.units import size
 
 log = logging.getLogger(__name__)
 
 GGUF_NAME = "model.gguf"
+FLOAT16_MAX = float(np.finfo(np.float16).max)
 TENSOR_TYPES = {
     "float32": gguf.GGMLQuantizationType.F32,
     "float16": gguf.GGMLQuantizationType.F16,
@@ -47,10 +50,18 @@ class _TensorInBlocks(NamedTuple):
 
 
 def write_gguf(model: Pretrained, folder: Path, dtype: str) -> None:
+    require_disk(folder, tensor_bytes(model, dtype), dtype)
+    rounding = RoundingCheck(model)
+    added_bos = write_model_file(model, folder / GGUF_NAME, dtype, rounding)
+    rounding.require_fine_tune_kept(dtype, quantized=dtype == "q8_0")
+    write_modelfile(model, folder, GGUF_NAME, added_bos)
+
+
+def write_model_file(model: Pretrained, path: Path, dtype: str, rounding: RoundingCheck | None) -> str:
+    """Returns the text of the BOS that llama.cpp will put before every prompt, if any."""
     config = model.model_spec.config
     architecture = find_architecture(model)
-    _warn_of_differences(config, architecture)
-    writer = gguf.GGUFWriter(folder / GGUF_NAME, architecture.name)
+    writer = gguf.GGUFWriter(path, architecture.name)
     writer.add_name(model_name(model))
     writer.add_file_type(FILE_TYPES[dtype])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -68,7 +79,6 @@ def write_gguf(model: Pretrained, folder: Path, dtype: str) -> None:
     for name, values in divisors.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
 
-    rounding = RoundingCheck(model)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -82,12 +92,26 @@ def write_gguf(model: Pretrained, folder: Path, dtype: str) -> None:
             writer.write_tensor_data(values)
     finally:
         writer.close()
-    rounding.require_fine_tune_kept(dtype, quantized=dtype == "q8_0")
-    write_modelfile(model, folder, GGUF_NAME, added_bos)
+    return added_bos
 
 
-def _warn_of_differences(config: ModelConfig, architecture: Architecture) -> None:
-    if not architecture.windows and config.min_window and config.min_window < config.context:
+def tensor_bytes(model: Pretrained, dtype: str) -> int:
+    layouts = tensor_layouts(model.model_spec.config, find_architecture(model))
+    return sum(len(layout.names) * _nbytes(layout, _tensor_type(layout, dtype)) for layout in layouts.values())
+
+
+def require_disk(folder: Path, needed: int, dtype: str) -> None:
+    """`folder` is the export's temporary one."""
+    if needed > free_space(folder):
+        raise InputError(
+            f"Exporting as {dtype} takes up to {size(needed)} of disk, and {folder.parent} has "
+            f"{size(free_space(folder))} free. Free some space, or name an --out-path on another disk."
+        )
+
+
+def warn_of_differences(model: Pretrained) -> None:
+    config = model.model_spec.config
+    if not find_architecture(model).windows and config.min_window and config.min_window < config.context:
         log.warning(
             "llama.cpp ignores this model's sliding window, so the file's context ends at %d tokens. "
             "With a longer one, it would compute another model.",
@@ -131,17 +155,28 @@ def _stored_blocks(
     layout: Layout,
     part: int,
     tensor_type: gguf.GGMLQuantizationType,
-    rounding: RoundingCheck,
+    rounding: RoundingCheck | None,
 ) -> Iterator[Array]:
     """The rows of `layout.names[part]`, in this type."""
     for rows in layout.row_blocks(model.model_spec.plain[name].dims):
         block_layout = layout.of_rows(rows)
         exact = model.merged(name, rows)
         parts = [np.ascontiguousarray(values, np.float32) for values in block_layout.to_file(exact)]
-        if model.has_adapter(name) and part == 0:
+        if tensor_type == TENSOR_TYPES["float16"]:
+            _require_float16_range(name, parts[part])
+        if rounding and model.has_adapter(name) and part == 0:
             stored = [gguf.quantize(values, tensor_type) for values in parts]
             read_back = [gguf.dequantize(values, tensor_type) for values in stored]
             rounding.add(name, rows, exact, block_layout.from_file(read_back, exact.shape))
             yield stored[part]
         else:
             yield gguf.quantize(parts[part], tensor_type)
+
+
+def _require_float16_range(name: str, values: Array) -> None:
+    largest = max(float(values.max()), -float(values.min()))
+    if largest > FLOAT16_MAX:
+        raise HomespunError(
+            f"{name} has a weight of size {largest:.3g}, which float16 and the quantized types cannot hold, so "
+            "nothing was written. Use --dtype bfloat16, or an earlier --checkpoint if the run diverged."
+        )

@@ -23,7 +23,7 @@ ARRAY_HEADER = struct.Struct("<IQ")  # of an array in the metadata: the type of 
 
 
 class GgufTensors(Mapping[str, Array]):
-    """The tensors that `write_gguf` wrote for a model, under their Hugging Face names."""
+    """The tensors of a model's GGUF export, under their Hugging Face names."""
 
     def __init__(self, model: Pretrained, folder: Path) -> None:
         config = model.model_spec.config
@@ -34,7 +34,7 @@ class GgufTensors(Mapping[str, Array]):
         # The reader serves only to find the tensors, since the pages that it maps would count as the process's memory.
         self._stored = {
             tensor.name: (Extent(path, tensor.data_offset, tensor.data.dtype, tensor.data.shape), tensor.tensor_type)
-            for tensor in _ReaderWithoutArrays(path).tensors
+            for tensor in stored_tensors(path)
         }
 
     def extent(self, name: str) -> Extent | None:
@@ -48,14 +48,24 @@ class GgufTensors(Mapping[str, Array]):
         dims = self._specs[name].dims
         if rows == ALL_ROWS:
             whole = np.empty(dims, self._dtype(name))
-            for block in self._layouts[name].row_blocks(dims):
-                whole[block] = self._dequantized(name, block)
+            for block in self.row_blocks(name):
+                whole[block] = self.dequantized(name, block)
             return whole
         if rows == NO_ROWS:
             return np.empty((0, *dims[1:]), self._dtype(name))
         block = self._layouts[name].covering(rows)
-        values = self._dequantized(name, block)
+        values = self.dequantized(name, block)
         return values[rows.start - block.start : rows.stop - block.start].astype(self._dtype(name))
+
+    def row_blocks(self, name: str) -> list[slice]:
+        return self._layouts[name].row_blocks(self._specs[name].dims)
+
+    def dequantized(self, name: str, rows: slice) -> Array:
+        """One of `row_blocks`, in float32."""
+        layout = self._layouts[name].of_rows(rows)
+        stored = [self._stored[part] for part in layout.names]
+        parts = [gguf.dequantize(extent.read(rows), tensor_type) for extent, tensor_type in stored]
+        return layout.from_file(parts, (-1, *self._specs[name].dims[1:]))
 
     def __getitem__(self, name: str) -> Array:
         return self.read(name, ALL_ROWS)
@@ -70,15 +80,19 @@ class GgufTensors(Mapping[str, Array]):
         return len(self._layouts)
 
     def _dtype(self, name: str) -> np.dtype[Any]:
-        """For q8_0 it is float16, which is far finer."""
+        """For a quantized type it is float16, which is far finer."""
         _, tensor_type = self._stored[self._layouts[name].names[0]]
         return DTYPES.get(tensor_type, np.dtype(np.float16))
 
-    def _dequantized(self, name: str, rows: slice) -> Array:
-        layout = self._layouts[name].of_rows(rows)
-        stored = [self._stored[part] for part in layout.names]
-        parts = [gguf.dequantize(extent.read(rows), tensor_type) for extent, tensor_type in stored]
-        return layout.from_file(parts, (-1, *self._specs[name].dims[1:]))
+
+def stored_tensors(path: Path) -> list[gguf.ReaderTensor]:
+    """They keep the file mapped, and Windows cannot rename its folder until they are gone."""
+    return list(_ReaderWithoutArrays(path).tensors)
+
+
+def bits_per_weight(folder: Path) -> float:
+    tensors = stored_tensors(folder / GGUF_NAME)
+    return 8 * sum(int(tensor.n_bytes) for tensor in tensors) / sum(int(tensor.n_elements) for tensor in tensors)
 
 
 class _ReaderWithoutArrays(gguf.GGUFReader):  # type: ignore[misc]

@@ -29,15 +29,17 @@ class RoundingCheck:
         self.error_squared += float(np.vdot(stored - exact, stored - exact))
         self.stored_along_change += float(np.vdot(stored - base, change))
 
-    def require_fine_tune_kept(self, storage: str, quantized: bool) -> None:
+    def share_lost(self, quantized: bool) -> float:
         if not self.change_squared:
-            return
+            return 0.0
         if quantized:
             # Quantizing is known to add noise, so what matters is whether the change survives beneath it. It does not
             # if the base was quantized the same way, because each weight is then rounded back to its old value.
-            lost = 1 - self.stored_along_change / self.change_squared
-        else:
-            lost = math.sqrt(self.error_squared / self.change_squared)
+            return 1 - self.stored_along_change / self.change_squared
+        return math.sqrt(self.error_squared / self.change_squared)
+
+    def require_fine_tune_kept(self, storage: str, quantized: bool) -> None:
+        lost = self.share_lost(quantized)
         if lost > MAX_SHARE_LOST:
             raise HomespunError(
                 f"Exporting with {storage} would round away {lost:.0%} of what the fine-tune changed. "

@@ -40,7 +40,17 @@ PAST_WINDOW = 128  # how many tokens longer than a window the prompt is made
 MODEL_FORMATS = ("hf", "mlx")  # the folders that hold a whole model
 # The largest error allowed in the logits, as a share of their standard deviation. These are set by hand to lie above
 # each type's rounding error. An unrelated model, as wrong weights would give, scores about 1.4.
-TOLERANCES = {"float32": 2e-3, "float16": 0.05, "bfloat16": 0.2, "q8_0": 0.2, "8 bits": 0.2, "4 bits": 0.9}
+TOLERANCES = {
+    "float32": 2e-3,
+    "float16": 0.05,
+    "bfloat16": 0.2,
+    "q8_0": 0.2,
+    "q6_k": 0.5,
+    "q5_k_m": 0.7,
+    "q4_k_m": 0.9,
+    "8 bits": 0.2,
+    "4 bits": 0.9,
+}
 MLX_LM_TOLERANCE = 0.01  # some of its models have the exact GELU where transformers' have the approximation
 # Rounding can send a token to another expert, which moves that token's logits far. So a mixture is judged by the median
 # error of this many positions.
@@ -75,9 +85,9 @@ def verify_export(
 
     # What must be packed of a merged export serves only this check. In its folder, it goes even after a kill.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        read_back = _read_back(model, folder, export_format)
+        written = read_back(model, folder, export_format)
         original = plan(model)
-        export = plan(read_back, None if read_back.base else Path(scratch))
+        export = plan(written, None if written.base else Path(scratch))
         if obstacle := _obstacle(original, device) or _obstacle(export, device):
             log.warning("The export was not checked against the trained model. %s.", obstacle)
             return
@@ -165,7 +175,8 @@ def _prompt(model: Pretrained, export_format: str) -> list[int]:
     return (model.tokenizer.bos_ids + tokens)[: config.context if config.library else None]
 
 
-def _read_back(model: Pretrained, folder: Path, export_format: str) -> Pretrained:
+def read_back(model: Pretrained, folder: Path, export_format: str) -> Pretrained:
+    """The model that the export's own files hold."""
     config = model.model_spec.config
     if export_format == "gguf":
         tensors = GgufTensors(model, folder)

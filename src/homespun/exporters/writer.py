@@ -1,6 +1,7 @@
 """Writing an export. Its folder appears only once it has been read back and gives the trained model's logits."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -9,10 +10,13 @@ from homespun.errors import InputError
 from homespun.exporters.adapters import joined_spec, write_mlx_adapter, write_peft_adapter
 from homespun.exporters.folder import write_hf_folder, write_mlx_folder
 from homespun.exporters.gguf_architectures import find_architecture
-from homespun.exporters.gguf_file import write_gguf
+from homespun.exporters.gguf_file import warn_of_differences, write_gguf
+from homespun.exporters.gguf_reading import bits_per_weight
+from homespun.exporters.k_quants import K_QUANTS, find_quantizer, write_k_quant
 from homespun.exporters.mlx_config import mlx_lm_config, mlx_lm_has_windows, warn_of_longrope
 from homespun.exporters.model_card import write_model_card
-from homespun.exporters.verification import verify_export
+from homespun.exporters.report import ExportPath, Gain
+from homespun.exporters.verification import read_back, verify_export
 from homespun.hardware.devices import Device
 from homespun.inference.loading import require_streamable
 from homespun.loading.pretrained import Pretrained
@@ -23,9 +27,13 @@ log = logging.getLogger(__name__)
 
 ADAPTER_FORMATS = ("adapter", "mlx-adapter")
 FORMATS = ("hf", "mlx", "gguf", *ADAPTER_FORMATS)
-DTYPES = ("float32", "float16", "bfloat16", "q8_0")
+QUANTIZED_DTYPES = ("q8_0", *K_QUANTS)
+DTYPES = ("float32", "float16", "bfloat16", *QUANTIZED_DTYPES)
 DTYPE_ALIASES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}  # llama.cpp's spellings
 PEFT_MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")  # in which it refuses `out_proj`
+
+# It takes a model, its export as read back, and a folder for temporary files. A higher package reads a run's data.
+MeasureGain = Callable[[Pretrained, Pretrained, Path, Device, str], Gain | None]
 
 
 def write_export(
@@ -36,10 +44,11 @@ def write_export(
     quant_bits: int | None,
     device: Device,
     offload: str = "auto",
-) -> None:
+    measure_gain: MeasureGain | None = None,
+) -> ExportPath:
     if not dtype:
         dtype = "float16" if export_format == "gguf" or quant_bits else "float32"
-    dtype = DTYPE_ALIASES.get(dtype, dtype)
+    dtype = DTYPE_ALIASES.get(dtype.lower(), dtype.lower())
     _check_architecture(model, export_format, quant_bits)
     _check_options(export_format, dtype, quant_bits)
     _check_attention(model, export_format)
@@ -47,21 +56,33 @@ def write_export(
         _check_adapters(model, export_format)
     _check_destination(model, path)
     require_streamable(model, offload)
+    if dtype in K_QUANTS:
+        find_quantizer(dtype)  # refuses if there is none
 
+    result = ExportPath(path)
     storage = f"{quant_bits} bits" if quant_bits else dtype
     with new_folder(path.resolve()) as folder:
         if export_format == "adapter":
             write_peft_adapter(model, folder)
         elif export_format == "mlx-adapter":
             write_mlx_adapter(model, folder)
+        elif dtype in K_QUANTS:
+            write_k_quant(model, folder, dtype)
         elif export_format == "gguf":
             write_gguf(model, folder, dtype)
         elif export_format == "mlx":
             write_mlx_folder(_with_keys_for_mlx_lm(model), folder, dtype, quant_bits)
         else:
             write_hf_folder(model, folder, dtype)
-        write_model_card(model, folder, export_format, storage)
         verify_export(model, folder, export_format, storage, device, offload)
+
+        if export_format == "gguf":
+            result.bits_per_weight = bits_per_weight(folder)
+            log.info("The file has %.2f bits per weight.", result.bits_per_weight)
+        if measure_gain and (quant_bits or dtype in QUANTIZED_DTYPES):
+            result.gain = measure_gain(model, read_back(model, folder, export_format), folder, device, offload)
+        write_model_card(model, folder, export_format, storage)
+    return result
 
 
 def _with_keys_for_mlx_lm(model: Pretrained) -> Pretrained:
@@ -91,6 +112,7 @@ def _check_architecture(model: Pretrained, export_format: str, quant_bits: int |
         warn_of_longrope(config, export_format)
     if export_format == "gguf":
         find_architecture(model)  # refuses a config that llama.cpp would compute otherwise
+        warn_of_differences(model)
 
 
 def _check_options(export_format: str, dtype: str, quant_bits: int | None) -> None:
@@ -98,10 +120,10 @@ def _check_options(export_format: str, dtype: str, quant_bits: int | None) -> No
         raise InputError(f"format cannot be {export_format}. Use one of {', '.join(FORMATS)}.")
     if dtype not in DTYPES:
         raise InputError(f"dtype cannot be {dtype}. Use one of {', '.join(DTYPES)}.")
-    if dtype == "q8_0" and export_format != "gguf":
-        raise InputError("dtype q8_0 is only for --format gguf.")
+    if dtype in QUANTIZED_DTYPES and export_format != "gguf":
+        raise InputError(f"dtype {dtype} is only for --format gguf.")
     if quant_bits is not None and export_format != "mlx":
-        raise InputError("quant_bits is only for --format mlx. For a quantized GGUF file, use --dtype q8_0.")
+        raise InputError("quant_bits is only for --format mlx. For a quantized GGUF file, use --dtype q4_k_m.")
     if quant_bits not in (None, 4, 8):
         raise InputError(f"quant_bits cannot be {quant_bits}. Use 4 or 8.")
     if export_format in ADAPTER_FORMATS and dtype != "float32":

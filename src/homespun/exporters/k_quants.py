@@ -1,0 +1,161 @@
+"""K-quants such as q4_k_m, which llama.cpp's own quantizer makes from an unquantized GGUF file."""
+
+import logging
+import math
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from homespun.errors import HomespunError, InputError
+from homespun.exporters.gguf_architectures import find_architecture
+from homespun.exporters.gguf_file import GGUF_NAME, require_disk, tensor_bytes, write_model_file
+from homespun.exporters.gguf_reading import GgufTensors, stored_tensors
+from homespun.exporters.gguf_tensors import tensor_layouts
+from homespun.exporters.ollama import write_modelfile
+from homespun.exporters.rounding import MAX_SHARE_LOST, RoundingCheck
+from homespun.hardware.limits import available_memory, thread_count
+from homespun.loading.pretrained import Pretrained
+from homespun.units import size
+
+log = logging.getLogger(__name__)
+
+PROGRAM = "llama-quantize"
+UNQUANTIZED_NAME = "unquantized.gguf"
+# The largest error allowed in a tensor, as a share of its size. It is about three times what each type gives on
+# normally distributed weights. A tensor of zeros scores 1, and an unrelated one 1.4.
+K_QUANTS = {"q4_k_m": 0.2, "q5_k_m": 0.1, "q6_k": 0.06}
+SMALLEST_STEP = 1e-5  # the blocks' scales are float16, so weights as small as this may be lost
+BLOCK = 256  # a K-quant's rows must be a multiple of this
+FALLBACK_TYPES = ("Q5_0", "Q5_1", "Q8_0", "F16")  # what llama.cpp gives the other matrices
+MOST_BITS = 6.6  # for each weight of any K-quant here
+BYTES_TO_QUANTIZE = 5  # for each weight of the tensor at hand: its float32 copy and the result
+LOG_LINES = 5  # of the quantizer's, which an error quotes
+
+
+def find_quantizer(dtype: str) -> Path:
+    found = shutil.which(PROGRAM, path=os.environ.get("LLAMA_CPP_BIN")) or shutil.which(PROGRAM)
+    if found is None:
+        raise InputError(
+            f"dtype {dtype} needs llama.cpp's {PROGRAM}, which is neither in $LLAMA_CPP_BIN nor on the PATH. Install "
+            "it with `brew install llama.cpp` on macOS or Linux, `winget install llama.cpp` on Windows, or "
+            "`conda install -c conda-forge llama.cpp` on any of them. --dtype q8_0 works without it."
+        )
+    return Path(found).absolute()
+
+
+def write_k_quant(model: Pretrained, folder: Path, dtype: str) -> None:
+    quantizer = find_quantizer(dtype)
+    _warn_of_memory(model)
+    unquantized = folder / UNQUANTIZED_NAME
+    added_bos = _write_unquantized(model, unquantized, dtype)
+    _quantize(quantizer, folder, dtype)
+    unquantized.unlink()
+    _check_tensors(model, folder, dtype)
+    _warn_of_fallback(folder, dtype)
+    write_modelfile(model, folder, GGUF_NAME, added_bos)
+
+
+def _write_unquantized(model: Pretrained, path: Path, dtype: str) -> str:
+    """In float16, which is far finer than any K-quant, unless that rounds the adapters away. Returns the added BOS.
+
+    Quantizing leaves a small change in place on average, beneath its noise. Rounding to float16 would erase it,
+    since each weight of a 16-bit base would go back to its old value.
+    """
+    require_disk(path.parent, tensor_bytes(model, "float16") + _most_bytes(model), dtype)
+    rounding = RoundingCheck(model)
+    added_bos = write_model_file(model, path, "float16", rounding)
+    if rounding.share_lost(quantized=False) > MAX_SHARE_LOST:
+        log.info("The fine-tune's changes are too small for float16, so the quantizer is given float32.")
+        path.unlink()
+        require_disk(path.parent, tensor_bytes(model, "float32") + _most_bytes(model), dtype)
+        write_model_file(model, path, "float32", rounding=None)
+    return added_bos
+
+
+def _tensor_dims(model: Pretrained) -> list[tuple[int, ...]]:
+    layouts = tensor_layouts(model.model_spec.config, find_architecture(model))
+    return [layout.dims for layout in layouts.values() for _ in layout.names]
+
+
+def _most_bytes(model: Pretrained) -> int:
+    """Of the quantized file. Which tensors get how many bits is llama.cpp's choice."""
+    if all(dims[-1] % BLOCK == 0 for dims in _tensor_dims(model) if len(dims) > 1):
+        return round(model.model_spec.parameters * MOST_BITS / 8)
+    return tensor_bytes(model, "q8_0")
+
+
+def _warn_of_memory(model: Pretrained) -> None:
+    needed = BYTES_TO_QUANTIZE * max(map(math.prod, _tensor_dims(model)))
+    if needed > available_memory():
+        log.warning(
+            "%s may need %s of memory for this model's largest tensor, and %s is free. --dtype q8_0 needs little.",
+            PROGRAM,
+            size(needed),
+            size(available_memory()),
+        )
+
+
+def _quantize(quantizer: Path, folder: Path, dtype: str) -> None:
+    log.info("Quantizing to %s with %s", dtype, quantizer)
+    # The names are relative, since on Windows the program cannot take every character that a path may have.
+    command = [str(quantizer), UNQUANTIZED_NAME, GGUF_NAME, dtype.upper(), str(thread_count())]
+    result = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    if result.returncode or not (folder / GGUF_NAME).exists():
+        last_lines = result.stdout.decode(errors="replace").strip().splitlines()[-LOG_LINES:]
+        raise HomespunError(
+            f"{quantizer} ended with status {result.returncode} and no usable file, so nothing was written. If it "
+            "does not know this architecture, update llama.cpp. --dtype q8_0 works without it. Its last lines were:\n"
+            + "\n".join(last_lines)
+        )
+
+
+def _check_tensors(model: Pretrained, folder: Path, dtype: str) -> None:
+    """At four bits the logits move so far that they could hide one wrong tensor. So each is compared by itself."""
+    tensors = GgufTensors(model, folder)
+    rounding = RoundingCheck(model)
+    for name in tensors:
+        error_squared = size_squared = 0.0
+        for rows in tensors.row_blocks(name):
+            exact = model.merged(name, rows).astype(np.float32)
+            stored = tensors.dequantized(name, rows).reshape(exact.shape)
+            error = stored - exact
+            error_squared += float(np.vdot(error, error))
+            size_squared += float(np.vdot(exact, exact))
+            if model.has_adapter(name):
+                rounding.add(name, rows, exact, stored)
+        count = math.prod(model.model_spec.plain[name].dims)
+        allowed = K_QUANTS[dtype] ** 2 * size_squared + count * SMALLEST_STEP**2
+        if not error_squared <= allowed:  # written this way so that NaN fails too
+            raise HomespunError(
+                f"In the file from {PROGRAM}, {name} differs from the trained model's by more than rounding to "
+                f"{dtype} explains, so nothing was written. Try another version of llama.cpp, or --dtype q8_0."
+            )
+    rounding.require_fine_tune_kept(dtype, quantized=True)
+
+
+def _warn_of_fallback(folder: Path, dtype: str) -> None:
+    matrices = [tensor for tensor in stored_tensors(folder / GGUF_NAME) if len(tensor.shape) > 1]
+    fallen_back = [
+        tensor for tensor in matrices if tensor.shape[0] % BLOCK and tensor.tensor_type.name in FALLBACK_TYPES
+    ]  # GGUF lists the dimensions in reverse, so the first is a row's length
+    if not fallen_back:
+        return
+    log.warning(
+        "%s needs rows of a multiple of %d weights, and %.0f%% of this model's weights are in rows of %s. "
+        "llama.cpp stored those as %s, so the file is larger and more exact than its name suggests.",
+        dtype,
+        BLOCK,
+        100 * _weights(fallen_back) / _weights(matrices),
+        " or ".join(map(str, sorted({int(tensor.shape[0]) for tensor in fallen_back}))),
+        " or ".join(sorted({tensor.tensor_type.name.lower() for tensor in fallen_back})),
+    )
+
+
+def _weights(tensors: list[gguf.ReaderTensor]) -> int:
+    return sum(int(tensor.n_elements) for tensor in tensors)
