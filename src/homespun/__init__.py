@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         plan,
         plot,
         preview,
+        serve,
         tokenizer,
         train,
     )
@@ -39,6 +40,7 @@ __all__ = [
     "plan",
     "plot",
     "preview",
+    "serve",
     "tokenizer",
     "train",
 ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from homespun.backends.release import frees_memory
 from homespun.charts import draw_runs, require_image_path
@@ -57,6 +57,9 @@ from homespun.storage.files import new_folder, require_vacant
 from homespun.training.launch import Trained, run_training, summary
 from homespun.training.lr_finder import Sweep, find_rate
 from homespun.training.resolve import run_name
+
+if TYPE_CHECKING:
+    from homespun.serving.server import Server
 
 PathLike = str | Path
 RunLike = PathLike | Trained  # a name, a folder, or what `train` returned
@@ -257,6 +260,37 @@ def generate(
         images=bool(image),
     )
     return "".join(model.stream(prompt, image=image, **asdict(sampler)))
+
+
+def serve(
+    run: RunLike | Sequence[RunLike] | None = None,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    memory_limit: str | int | None = None,
+    offload: OffloadSetting = "auto",
+    trust_remote_code: bool = False,
+) -> "Server":
+    """Serve the page and the OpenAI API in the background. The result has a `url`, a `wait()` and a `close()`.
+
+    It offers every run under runs/, or else the runs and models in `run`, of which the first is loaded at once. Their
+    bases are offered too. `api_key` defaults to $HOMESPUN_API_KEY, and any `host` but loopback needs one.
+    """
+    from homespun.serving.pool import Placement  # the server would slow every other command's start
+    from homespun.serving.server import start_server
+
+    # A bad setting is refused now, and not at the first request, when a model is loaded.
+    settings = read_settings(
+        {"device": device, "precision": precision, "memory_limit": memory_limit, "offload": offload}
+    )
+    if settings.device != "auto":
+        find_device(settings.device)
+    runs = [run] if isinstance(run, RunLike) else run or []
+    placement = Placement(device, precision, memory_limit, offload, trust_remote_code)
+    return start_server([_locate(run) for run in runs], host, port, api_key, placement)
 
 
 @frees_memory

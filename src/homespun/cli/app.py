@@ -59,6 +59,10 @@ COMMANDS = {
         "Continue a prompt, or chat with a model.",
         examples=['homespun generate --run my-run --prompt "Once upon a time"', "homespun generate --run my-chat-run"],
     ),
+    "serve": CommandHelp(
+        "Serve a live page for the runs, and their models through the OpenAI API.",
+        examples=["homespun serve", "homespun serve --run my-run --port 8080"],
+    ),
     "compare": CommandHelp(
         "Score a run's answers beside its base's, to see whether training helped.",
         examples=["homespun compare my-run", "homespun compare first-run second-run --data test.csv --metric json"],
