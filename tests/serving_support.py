@@ -22,7 +22,7 @@ import homespun
 
 @contextlib.contextmanager
 def empty_home(tmp_path_factory):
-    """Work in a new folder with corpus.jsonl. A module's fixtures come before conftest's, so this has their shortcuts."""
+    """Work in a new folder with corpus.jsonl. A module's fixtures precede conftest's, so this has their patches."""
     home = tmp_path_factory.mktemp("home")
     with contextlib.chdir(home), pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)

@@ -37,7 +37,7 @@ HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[^:]+))(?::\d+)
 
 @dataclass(repr=False)  # which would show the key
 class Guard:
-    """ASGI middleware. `page_paths` hold nothing of the user's, so they load without the key, and the page asks for it."""
+    """ASGI middleware. `page_paths` hold nothing of the user's, so they load without the key. The page asks for it."""
 
     app: ASGIApp
     page_paths: Collection[str]
@@ -58,8 +58,8 @@ class Guard:
         headers = Headers(scope=scope)
         is_page = scope["path"] in self.page_paths
 
-        # Another site can point its own name at 127.0.0.1 (DNS rebinding), and its pages then count as ours. Such a page
-        # has no key, so a server with one can answer to any name.
+        # Another site can point its own name at 127.0.0.1 (DNS rebinding), and its pages then count as ours. Such a
+        # page has no key, so a server with one can answer to any name.
         if self.api_key is None and not names_loopback(headers.get("host", "")):
             message = "Without a key, this server answers only to localhost. Start it with one to use another name."
             return error_response(403, message, code="host_not_allowed")
