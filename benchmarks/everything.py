@@ -18,6 +18,7 @@ if __name__ == "__main__":
     runs = [
         ("startup", args.text, "--device", device.name),
         ("generate", "--device", device.name),
+        ("serve", "--device", device.name),
         ("attention", "--device", torch),
         ("pretrain", args.text, "--device", torch),
         ("finetune", args.chats, args.val_chats, "--peers", "trl", "--device", torch),

@@ -23,6 +23,7 @@ SHORTER = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "base",
     "SmolLM2-135M-Instruct-chats": "base-chats --data chats.jsonl --max-tokens 4 --max-rows 2",
     "--minutes 10": "--minutes 0.005 --layers 1 --seq-len 32",
+    "homespun serve": "homespun serve --port 0",
     "minutes=10": "minutes=0.005, layers=1, seq_len=32",
 }
 # For the recipes that do not train on chats.
@@ -54,7 +55,8 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-def test_the_readme_runs(cli):
+def test_the_readme_runs(cli, monkeypatch):
+    monkeypatch.setattr("homespun.serving.server.Server.wait", lambda server: None)  # it would wait for Ctrl-C
     write_model()
     write_chats()
     readme_commands = commands(shortened("".join(blocks(README, "sh"))))

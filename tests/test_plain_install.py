@@ -14,6 +14,20 @@ from chat_support import write_chats, write_model
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
+# Fetches the page and its charts from an installed server, and prints a model's answer.
+USE_THE_SERVER = """
+import json
+import urllib.request
+import homespun
+
+fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+with homespun.serve(port=0) as server:
+    for path in ("/", "/plotly.min.js", "/api/series?run=tuned"):
+        assert fetch(server.url + path).read()
+    body = json.dumps({"model": "tuned", "messages": [{"role": "user", "content": "Who?"}], "max_tokens": 2})
+    headers = {"Content-Type": "application/json"}
+    print(fetch(urllib.request.Request(server.base_url + "/chat/completions", body.encode(), headers)).read().decode())
+"""
 
 
 def run(*command):
@@ -79,3 +93,4 @@ def test_an_install_runs_with_the_newest_versions_that_it_allows(source, program
     assert tuned["val_loss"] < before["loss"] - 1
     run(homespun, "export", "--run", "tuned", "--format", "gguf", "--out-path", "exported")
     assert list(Path("exported").glob("*.gguf"))
+    assert json.loads(run(programs / "python", "-c", USE_THE_SERVER))["usage"]["completion_tokens"] >= 1

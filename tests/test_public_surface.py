@@ -72,7 +72,8 @@ def test_python_names_and_arguments():
 
 
 @pytest.mark.pictures
-def test_result_fields_and_json_keys(cli):
+def test_result_fields_and_json_keys(cli, monkeypatch):
+    monkeypatch.setattr("homespun.serving.server.Server.wait", lambda server: None)  # it would wait for Ctrl-C
     train()
     train("other", steps=3)
     write_rows("questions.jsonl", [{"question": "Who?", "choices": ["wool", "flax"], "answer": 0}])
@@ -95,6 +96,7 @@ def test_result_fields_and_json_keys(cli):
         "eval": ["eval", "--run", "run", "--data", "corpus.jsonl"],
         "eval on questions": ["eval", "--run", "run", "--data", "questions.jsonl"],
         "generate": ["generate", "--run", "run", "--prompt", "The", "--max-tokens", 2],
+        "serve": ["serve", "--port", 0],
         "plot": ["plot", "run"],
         "export": ["export", "--run", "run", "--out-path", "exported"],
         "tokenizer": ["tokenizer", "--data", "corpus.jsonl", "--vocab-size", 280],
@@ -103,6 +105,8 @@ def test_result_fields_and_json_keys(cli):
         "doctor on the machine": ["doctor"],
     }
     found = {f"fields of {name}": paths(result) for name, result in results.items()}
+    with homespun.serve(port=0) as server:
+        found["fields of serve"] = [name for name in dir(server) if not name.startswith("_")]
     for name, command in commands.items():
         status, out, err = cli(*command, "--json")
         assert status == 0, err

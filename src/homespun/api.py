@@ -37,7 +37,7 @@ from homespun.diagnosis.reports import (
 )
 from homespun.display.terminal import printing_notices
 from homespun.errors import InputError
-from homespun.hardware.devices import find_device
+from homespun.hardware.devices import find_device, find_device_in_subprocess
 from homespun.inference.generator import open_generator
 from homespun.inference.loaded_model import LoadedModel
 from homespun.inference.sampler import Sampler
@@ -287,10 +287,12 @@ def serve(
         {"device": device, "precision": precision, "memory_limit": memory_limit, "offload": offload}
     )
     if settings.device != "auto":
-        find_device(settings.device)
-    runs = [run] if isinstance(run, RunLike) else run or []
+        find_device_in_subprocess(settings.device)  # so that a server without models holds nothing on a GPU
+    runs = [run] if isinstance(run, RunLike) else run
+    if runs is not None and not runs:
+        raise InputError("run is an empty list. Name what to serve, or leave it out to serve every run.")
     placement = Placement(device, precision, memory_limit, offload, trust_remote_code)
-    return start_server([_locate(run) for run in runs], host, port, api_key, placement)
+    return start_server([_locate(each) for each in runs or ()], host, port, api_key, placement)
 
 
 @frees_memory

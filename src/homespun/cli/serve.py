@@ -33,7 +33,7 @@ def serve(
             the environment variable HOMESPUN_API_KEY.
     """
     with homespun.serve(
-        run or (),
+        run,
         host=host,
         port=port,
         api_key=api_key,

@@ -39,8 +39,10 @@ class Server:
             timeout_keep_alive=round(limits.IDLE_SECONDS),
         )
         self._uvicorn = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._uvicorn.run, args=([listener],), name="server", daemon=True)
-        self._thread.start()  # the socket listens already, so an early client just waits
+        self._closed = False
+        self._ended = threading.Event()  # Python 3.11 takes a thread for dead once Ctrl-C has interrupted its `join`
+        # The socket listens already, so a client that comes before the thread has started just waits.
+        threading.Thread(target=self._serve, args=(listener,), name="homespun-server", daemon=True).start()
         atexit.register(self.close)
 
     @property
@@ -51,19 +53,24 @@ class Server:
     def wait(self) -> None:
         """Block until another thread closes the server. Ctrl-C closes it too, and is then raised."""
         try:
-            while self._thread.is_alive():
-                self._thread.join(timeout=0.5)  # on Windows, Ctrl-C cannot interrupt an endless wait
-            if not self._uvicorn.should_exit:
+            while not self._ended.wait(timeout=0.5):  # on Windows, Ctrl-C cannot interrupt an endless wait
+                pass
+            if not self._closed:
                 raise HomespunError("The server stopped unexpectedly.")
         finally:
             self.close()
 
     def close(self) -> None:
         """End the open requests with an error, unload the models and free the port. Closing again does nothing."""
+        if self._closed:
+            return
+        self._closed = True
         atexit.unregister(self.close)
-        self._pool.close()  # first, so that its errors still reach the clients
-        self._uvicorn.should_exit = True
-        self._thread.join()
+        try:
+            self._pool.close()  # first, so that its errors still reach the clients
+        finally:
+            self._uvicorn.should_exit = True
+        self._ended.wait()
 
     def __enter__(self) -> "Server":
         return self
@@ -72,7 +79,14 @@ class Server:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Homespun server at {self.url}{'' if self._thread.is_alive() else ', closed'}>"
+        return f"<Homespun server at {self.url}{', closed' if self._closed else ''}>"
+
+    def _serve(self, listener: socket.socket) -> None:
+        try:
+            with listener:
+                self._uvicorn.run([listener])
+        finally:
+            self._ended.set()
 
 
 def start_server(runs: Sequence[str | Path], host: str, port: int, api_key: str | None, placement: Placement) -> Server:
@@ -83,8 +97,14 @@ def start_server(runs: Sequence[str | Path], host: str, port: int, api_key: str 
         catalog = Catalog(runs, placement.trusted)
         pool = ModelPool(catalog, placement)
         on_failure.callback(pool.close)
-        if catalog.named:
+        if catalog.named and not _awaits_first_checkpoint(catalog, catalog.named[0]):
             pool.load(catalog.named[0])
         server = Server(listener, pool, api_key)
         on_failure.pop_all()
     return server
+
+
+def _awaits_first_checkpoint(catalog: Catalog, name: str) -> bool:
+    """A run that has just started has no model yet, but there is already something to watch."""
+    run = catalog.runs().get(name)
+    return run is not None and run.is_being_trained() and name not in catalog.models()
