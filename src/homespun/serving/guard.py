@@ -19,8 +19,8 @@ CONTENT_SECURITY_POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "connect-src 'self'",
-    "style-src 'self' 'unsafe-inline'",  # plotly.js writes its styles into the page
-    "img-src 'self' data: blob:",
+    "style-src 'self'",
+    "img-src 'self' data:",
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
