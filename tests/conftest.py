@@ -15,6 +15,7 @@ from support import write_corpus
 from homespun.cli.app import execute
 from homespun.errors import InputError
 from homespun.hardware.devices import find_device, import_mlx, installed
+from homespun.planning import claims
 
 if installed("mlx"):
     import_mlx()  # before a reference library imports it without OpenBLAS
@@ -58,6 +59,7 @@ def cache(tmp_path_factory, pytestconfig):
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     folder.mkdir(exist_ok=True)
     os.environ["HOMESPUN_CACHE"] = str(folder)
+    claims.MACHINE = f"test process {os.getpid()}"  # so that a server here makes no way for the runs of the others
     # Only the compiled CPU kernels, which are keyed by their source, are kept from one test run to the next.
     with contextlib.suppress(OSError):  # another process was first, or Windows allows no links
         (folder / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"), target_is_directory=True)

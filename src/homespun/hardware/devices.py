@@ -62,7 +62,8 @@ class Processor(NamedTuple):
     features: list[str]  # its instruction sets, known on Linux only
 
 
-def find_device(name: str) -> Device:
+def find_device(name: str, quiet: bool = False) -> Device:
+    """`quiet` is for measuring again the budget of a device that is in use."""
     name = _resolve_name(name)
     backend: Backend = "mlx" if name.startswith("mlx") else "torch"
     if not installed(backend):
@@ -76,8 +77,20 @@ def find_device(name: str) -> Device:
         _, _, index = name.partition(":")
         return _cuda_device(int(index or 0))
     if name == "mps":
-        return _mps_device()
-    return _mlx_gpu_device()
+        return _mps_device(quiet)
+    return _mlx_gpu_device(quiet)
+
+
+def card_serial(name: str) -> str:
+    """The `serial` of the device with this name. Unlike `find_device`, it takes no memory on a card."""
+    kind, _, index = _resolve_name(name).partition(":")
+    if kind != "cuda" or not installed("torch"):
+        return ""
+    configure_allocator(kind)
+    import torch
+
+    number = int(index or 0)
+    return "" if cuda.obstacle(number) else str(torch.cuda.get_device_properties(number).uuid)
 
 
 def find_device_in_subprocess(name: str) -> Device:
@@ -218,31 +231,31 @@ def _cuda_device(index: int) -> Device:
     )
 
 
-def _mps_device() -> Device:
+def _mps_device(quiet: bool) -> Device:
     configure_allocator("mps")
     import torch
 
     if not torch.backends.mps.is_available():
         raise InputError("device mps is not available: it needs Apple silicon. Use --device auto.")
     chip = macos.sysctl_text("machdep.cpu.brand_string") or "Apple GPU"
-    return _apple_gpu("mps", "torch", chip, torch.mps.recommended_max_memory())
+    return _apple_gpu("mps", "torch", chip, torch.mps.recommended_max_memory(), quiet)
 
 
-def _mlx_gpu_device() -> Device:
+def _mlx_gpu_device(quiet: bool) -> Device:
     mx = import_mlx()
     if not mx.metal.is_available():
         raise InputError(
             "device mlx is not available: it needs Apple silicon. Use --device mlx:cpu to run MLX on this CPU."
         )
     info = mx.device_info(mx.gpu)
-    return _apple_gpu("mlx", "mlx", info["device_name"], info["max_recommended_working_set_size"])
+    return _apple_gpu("mlx", "mlx", info["device_name"], info["max_recommended_working_set_size"], quiet)
 
 
-def _apple_gpu(name: str, backend: Backend, chip: str, working_set: int) -> Device:
+def _apple_gpu(name: str, backend: Backend, chip: str, working_set: int, quiet: bool = False) -> Device:
     """Metal's recommended working set is a fixed share of the RAM, which other programs may be using."""
     held = memory.footprint()
     budget = min(working_set, held + max(macos.available_memory() - MAC_RESERVE, 0))
-    if budget < 0.9 * working_set:
+    if budget < 0.9 * working_set and not quiet:
         log.info(
             f"Other programs leave {size(budget)} of the {size(working_set)} that this Mac's GPU can use. "
             "Closing them gives Homespun more."

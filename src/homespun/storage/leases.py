@@ -56,6 +56,18 @@ def no_new_leases() -> Iterator[None]:
         yield
 
 
+def own_file(prefix: str) -> Path:
+    """A new name for a file that `live_files` finds for as long as this process lives."""
+    with no_new_leases():
+        return _own_folder() / f"{prefix}-{secrets.token_hex(4)}"
+
+
+def live_files(prefix: str) -> list[Path]:
+    """Those of all the processes that are alive."""
+    files = (file for folder in _process_folders() for file in _children(folder))
+    return [file for file in files if file.name.startswith(f"{prefix}-") and _is_alive(file.parent)]
+
+
 def _own_folder() -> Path:
     lock = _own_locks.get(_leases_folder())
     if lock is None or not Path(lock.lock_file).exists():  # the user may have deleted the cache
