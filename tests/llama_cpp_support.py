@@ -97,10 +97,12 @@ def greedy_ids_in_llama_cpp(folder, prompt, count):
     return np.fromfile(session, np.int32, length, offset=12).tolist()
 
 
-def logits_in_llama_cpp(folder, prompt, context=256):
-    """The logits that follow the prompt."""
+def logits_in_llama_cpp(folder, prompt, context=256, adapter=None):
+    """The logits that follow the prompt. `adapter` is the folder of one."""
     with tempfile.TemporaryDirectory() as logits_folder:
         options = [*EXACT, "-c", context, "--save-logits", "--logits-output-dir", logits_folder]
+        if adapter:
+            options += ["--lora", adapter / "adapter.gguf"]
         run_llama_cpp("debug", folder, "-p", prompt, *options)
         return np.fromfile(Path(logits_folder, "llamacpp-model.bin"), np.float32)
 

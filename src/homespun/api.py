@@ -19,6 +19,7 @@ from homespun.commands.planning import Machine, plan_job
 from homespun.commands.previewing import Preview, preview_job
 from homespun.comparing.comparison import compare_runs
 from homespun.comparing.contenders import open_runs
+from homespun.comparing.gain import measure_gain
 from homespun.comparing.results import Comparison
 from homespun.compat.legacy_runs import LegacyRun
 from homespun.config_files import read_config, read_settings
@@ -37,6 +38,7 @@ from homespun.diagnosis.reports import (
 )
 from homespun.display.terminal import printing_notices
 from homespun.errors import InputError
+from homespun.exporters.report import ExportPath
 from homespun.hardware.devices import find_device, find_device_in_subprocess
 from homespun.inference.generator import open_generator
 from homespun.inference.loaded_model import LoadedModel
@@ -416,7 +418,7 @@ def export(
     run: RunLike,
     out_path: PathLike,
     *,
-    format: Literal["hf", "mlx", "gguf", "adapter", "mlx-adapter"] = "hf",
+    format: Literal["hf", "mlx", "gguf", "adapter", "mlx-adapter", "gguf-adapter"] = "hf",
     dtype: str | None = None,
     quant_bits: int | None = None,
     checkpoint: str | int = "last",
@@ -424,10 +426,21 @@ def export(
     memory_limit: str | int | None = None,
     offload: OffloadSetting = "auto",
     trust_remote_code: bool = False,
-) -> Path:
-    """Write a merged model or an adapter, checked against the trained model. `out_path` must be new or empty."""
+    push: str | None = None,
+    public: bool = False,
+) -> ExportPath:
+    """Write a merged model or an adapter, checked against the trained model. `out_path` must be new or empty.
+
+    The result is that `Path`, which also has `bits_per_weight`, `gain` and `url`.
+    """
+    from homespun.exporters.upload import Repository
     from homespun.exporters.writer import write_export  # the gguf package would slow every other command's start
 
+    if public and push is None:
+        raise InputError("--public is for --push, which is not given.")
+    repository = Repository(push, public) if push is not None else None
+    if repository:
+        repository.require_writable()
     run = _locate(run)
     path = Path(out_path).expanduser()
     folder = RunFolder.find(run)
@@ -436,8 +449,10 @@ def export(
         memory_limit = model.offload_limit or folder.manifest().settings["memory_limit"]
     settings = read_settings({"device": device, "memory_limit": memory_limit, "offload": offload})
     target = single_device(settings.device, model.model_spec, settings)
-    write_export(model, path, format, dtype, quant_bits, target, settings.offload)
-    return path
+    exported = write_export(model, path, format, dtype, quant_bits, target, settings.offload, measure_gain)
+    if repository:
+        exported.url = repository.upload(path)
+    return exported
 
 
 @using_cache()

@@ -51,7 +51,7 @@ def write_peft_adapter(model: Pretrained, folder: Path) -> None:
 
     def stored_factor(stored_name: str) -> Array:
         name = our_names[stored_name]
-        return to_peft(name, _joined_factor(model, name))
+        return to_peft(name, joined_factor(model, name))
 
     write_tensors(folder / PEFT_FILE, list(our_names), stored_factor)
 
@@ -92,7 +92,7 @@ def write_mlx_adapter(model: Pretrained, folder: Path) -> None:
 
     def stored_factor(stored_name: str) -> Array:
         name, piece = pieces[stored_name]
-        factor = _joined_factor(model, name)[piece.place]
+        factor = joined_factor(model, name)[piece.place]
         return factor.T if piece.transposed else factor
 
     write_tensors(folder / MLX_FILE, list(pieces), stored_factor)
@@ -111,7 +111,7 @@ def write_mlx_adapter(model: Pretrained, folder: Path) -> None:
     model.tokenizer.save(folder)
 
 
-def _joined_factor(model: Pretrained, name: str) -> Array:
+def joined_factor(model: Pretrained, name: str) -> Array:
     """An A or a B of `joined_spec`. Each run's scale goes into its B, and a run that left a module alone adds zeros."""
     *runs, _ = model.lineage
     if len(runs) == 1:

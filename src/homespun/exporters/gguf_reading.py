@@ -1,9 +1,10 @@
 """Reading a GGUF export back for its check, some rows at a time."""
 
+import math
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -22,6 +23,16 @@ DTYPES = {TENSOR_TYPES[dtype.name]: dtype for dtype in (np.dtype(np.float32), np
 ARRAY_HEADER = struct.Struct("<IQ")  # of an array in the metadata: the type of its items, and their count
 
 
+class StoredTensor(NamedTuple):
+    extent: Extent  # for a type that NumPy lacks, it is of bytes
+    type: gguf.GGMLQuantizationType
+    dims: tuple[int, ...]
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.dims)
+
+
 class GgufTensors(Mapping[str, Array]):
     """The tensors of a model's GGUF export, under their Hugging Face names."""
 
@@ -31,18 +42,14 @@ class GgufTensors(Mapping[str, Array]):
         self._specs = ModelSpec(config).plain
         self._layouts = tensor_layouts(config, find_architecture(model))
         self.paths = dict.fromkeys(self._layouts, path)
-        # The reader serves only to find the tensors, since the pages that it maps would count as the process's memory.
-        self._stored = {
-            tensor.name: (Extent(path, tensor.data_offset, tensor.data.dtype, tensor.data.shape), tensor.tensor_type)
-            for tensor in stored_tensors(path)
-        }
+        self._stored = stored_tensors(path)
 
     def extent(self, name: str) -> Extent | None:
         layout = self._layouts[name]
-        extent, tensor_type = self._stored[layout.names[0]]
-        if layout.changes_values or tensor_type not in DTYPES:
+        stored = self._stored[layout.names[0]]
+        if layout.changes_values or stored.type not in DTYPES:
             return None
-        return extent._replace(dtype=DTYPES[tensor_type], dims=self._specs[name].dims)
+        return stored.extent._replace(dtype=DTYPES[stored.type], dims=self._specs[name].dims)
 
     def read(self, name: str, rows: slice) -> Array:
         dims = self._specs[name].dims
@@ -64,7 +71,7 @@ class GgufTensors(Mapping[str, Array]):
         """One of `row_blocks`, in float32."""
         layout = self._layouts[name].of_rows(rows)
         stored = [self._stored[part] for part in layout.names]
-        parts = [gguf.dequantize(extent.read(rows), tensor_type) for extent, tensor_type in stored]
+        parts = [gguf.dequantize(tensor.extent.read(rows), tensor.type) for tensor in stored]
         return layout.from_file(parts, (-1, *self._specs[name].dims[1:]))
 
     def __getitem__(self, name: str) -> Array:
@@ -81,18 +88,25 @@ class GgufTensors(Mapping[str, Array]):
 
     def _dtype(self, name: str) -> np.dtype[Any]:
         """For a quantized type it is float16, which is far finer."""
-        _, tensor_type = self._stored[self._layouts[name].names[0]]
-        return DTYPES.get(tensor_type, np.dtype(np.float16))
+        stored = self._stored[self._layouts[name].names[0]]
+        return DTYPES.get(stored.type, np.dtype(np.float16))
 
 
-def stored_tensors(path: Path) -> list[gguf.ReaderTensor]:
-    """They keep the file mapped, and Windows cannot rename its folder until they are gone."""
-    return list(_ReaderWithoutArrays(path).tensors)
+def stored_tensors(path: Path) -> dict[str, StoredTensor]:
+    """The reader serves only to find them, since the pages that it maps would count as the process's memory."""
+    return {
+        tensor.name: StoredTensor(
+            extent=Extent(path, tensor.data_offset, tensor.data.dtype, tensor.data.shape),
+            type=tensor.tensor_type,
+            dims=tuple(tensor.shape[::-1].tolist()),
+        )
+        for tensor in _ReaderWithoutArrays(path).tensors
+    }
 
 
 def bits_per_weight(folder: Path) -> float:
-    tensors = stored_tensors(folder / GGUF_NAME)
-    return 8 * sum(int(tensor.n_bytes) for tensor in tensors) / sum(int(tensor.n_elements) for tensor in tensors)
+    tensors = stored_tensors(folder / GGUF_NAME).values()
+    return 8 * sum(tensor.extent.nbytes for tensor in tensors) / sum(tensor.weights for tensor in tensors)
 
 
 class _ReaderWithoutArrays(gguf.GGUFReader):  # type: ignore[misc]

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import gguf
 import numpy as np
 
 from homespun.errors import HomespunError, InputError
@@ -140,10 +139,8 @@ def _check_tensors(model: Pretrained, folder: Path, dtype: str) -> None:
 
 
 def _warn_of_fallback(folder: Path, dtype: str) -> None:
-    matrices = [tensor for tensor in stored_tensors(folder / GGUF_NAME) if len(tensor.shape) > 1]
-    fallen_back = [
-        tensor for tensor in matrices if tensor.shape[0] % BLOCK and tensor.tensor_type.name in FALLBACK_TYPES
-    ]  # GGUF lists the dimensions in reverse, so the first is a row's length
+    tensors = stored_tensors(folder / GGUF_NAME).values()
+    fallen_back = [tensor for tensor in tensors if tensor.dims[-1] % BLOCK and tensor.type.name in FALLBACK_TYPES]
     if not fallen_back:
         return
     log.warning(
@@ -151,11 +148,7 @@ def _warn_of_fallback(folder: Path, dtype: str) -> None:
         "llama.cpp stored those as %s, so the file is larger and more exact than its name suggests.",
         dtype,
         BLOCK,
-        100 * _weights(fallen_back) / _weights(matrices),
-        " or ".join(map(str, sorted({int(tensor.shape[0]) for tensor in fallen_back}))),
-        " or ".join(sorted({tensor.tensor_type.name.lower() for tensor in fallen_back})),
+        100 * sum(tensor.weights for tensor in fallen_back) / sum(tensor.weights for tensor in tensors),
+        " or ".join(map(str, sorted({tensor.dims[-1] for tensor in fallen_back}))),
+        " or ".join(sorted({tensor.type.name.lower() for tensor in fallen_back})),
     )
-
-
-def _weights(tensors: list[gguf.ReaderTensor]) -> int:
-    return sum(int(tensor.n_elements) for tensor in tensors)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from homespun.exporters.report import ExportPath
 from homespun.loading.pretrained import Pretrained
 from homespun.runs.folder import RunFolder
 from homespun.runs.measures import measures_in, scores_of
@@ -19,12 +20,26 @@ from homespun.version import __version__
 
 TAG = "homespun"  # by which `--push` recognizes a repository that it may write to again
 # The Hub's name for the library that loads each format.
-LIBRARY_NAMES = {"hf": "transformers", "mlx": "mlx", "gguf": "gguf", "adapter": "peft", "mlx-adapter": "mlx"}
+LIBRARY_NAMES = {
+    "hf": "transformers",
+    "mlx": "mlx",
+    "gguf": "gguf",
+    "adapter": "peft",
+    "mlx-adapter": "mlx",
+    "gguf-adapter": "gguf",
+}
+USAGE = {
+    "gguf": "To use it in Ollama, run `ollama create NAME -f Modelfile` in this folder.",
+    "gguf-adapter": (
+        "It needs a GGUF file of its base. Put that in this folder as `base.gguf`, and run "
+        "`llama-cli -m base.gguf --lora adapter.gguf` or `ollama create NAME -f Modelfile`."
+    ),
+}
 # These say where and how a run was carried out. They do not change what it learned.
 OMITTED_SETTINGS = (*PLACEMENT_SETTINGS, *REPORTING_SETTINGS, *PER_COMMAND_SETTINGS, "peer_timeout")
 
 
-def write_model_card(model: Pretrained, folder: Path, export_format: str, storage: str) -> None:
+def write_model_card(model: Pretrained, folder: Path, export_format: str, storage: str, report: ExportPath) -> None:
     run = RunFolder.find(model.path)
     config = model.model_spec.config
     title = model.path.name if run else Path(model.name).name
@@ -33,11 +48,15 @@ def write_model_card(model: Pretrained, folder: Path, export_format: str, storag
         f"with {config.num_layers} layers of width {config.width}. "
         f"Exported by Homespun {__version__} in the {export_format} format, with weights in {storage}."
     )
+    if report.bits_per_weight:
+        summary += f" The file has {report.bits_per_weight:.2f} bits per weight."
     sections = [_front_matter(model, run, export_format), f"# {_escape_markdown(title)}", summary]
-    if export_format == "gguf":
-        sections.append("To use it in Ollama, run `ollama create NAME -f Modelfile` in this folder.")
+    if export_format in USAGE:
+        sections.append(USAGE[export_format])
     if run:
         sections += ["## Results", _results_table(run, step=int(model.version or 0))]
+        if report.gain and report.gain.measure:  # the reason why it was not measured may name local files
+            sections += ["## Quantization", report.gain.summary]
         sections += ["## Settings", _settings_block(run)]
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")
 

@@ -11,6 +11,8 @@ if sys.platform == "win32":  # before Python 3.12, only these two can be subclas
 else:
     from pathlib import PosixPath as SystemPath
 
+ENOUGH_KEPT = 0.75  # a smaller share gets a warning; a matter of judgement
+
 
 @readable
 @dataclass(frozen=True)
@@ -27,9 +29,14 @@ class Gain:
     rows: int = 0
     held_out: bool = False  # if not, the rows are training rows
 
+    @property
+    def is_poor(self) -> bool:
+        return self.kept is not None and self.kept < ENOUGH_KEPT
+
 
 class ExportPath(SystemPath):
     """The export's folder."""
 
     bits_per_weight: float | None = None  # of a GGUF model
     gain: Gain | None = None  # of a quantized export of a run
+    url: str | None = None  # of the repository that it was pushed to

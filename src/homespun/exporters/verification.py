@@ -14,6 +14,7 @@ from homespun.backends.engine import ExecutionConfig
 from homespun.backends.mlx_lm_agreement import mlx_lm_objection
 from homespun.errors import HomespunError
 from homespun.exporters.adapters import joined_spec
+from homespun.exporters.gguf_adapter import read_gguf_adapter
 from homespun.exporters.gguf_reading import GgufTensors
 from homespun.exporters.library_readers import mlx_lm_logits, transformers_logits
 from homespun.hardware.devices import Device, find_device, installed
@@ -181,6 +182,8 @@ def read_back(model: Pretrained, folder: Path, export_format: str) -> Pretrained
     if export_format == "gguf":
         tensors = GgufTensors(model, folder)
         return replace(model, name=str(folder), model_spec=ModelSpec(config), read_weights=lambda: tensors, base=None)
+    if export_format == "gguf-adapter":
+        return read_gguf_adapter(model, folder)
     if export_format in MODEL_FORMATS:
         # Any code in the folder is a copy of the code that this model has run already.
         return open_model(folder, trusted=CODE in model.config)

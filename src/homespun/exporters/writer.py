@@ -9,6 +9,7 @@ from pathlib import Path
 from homespun.errors import InputError
 from homespun.exporters.adapters import joined_spec, write_mlx_adapter, write_peft_adapter
 from homespun.exporters.folder import write_hf_folder, write_mlx_folder
+from homespun.exporters.gguf_adapter import write_gguf_adapter
 from homespun.exporters.gguf_architectures import find_architecture
 from homespun.exporters.gguf_file import warn_of_differences, write_gguf
 from homespun.exporters.gguf_reading import bits_per_weight
@@ -25,7 +26,8 @@ from homespun.storage.files import new_folder, require_vacant
 
 log = logging.getLogger(__name__)
 
-ADAPTER_FORMATS = ("adapter", "mlx-adapter")
+ADAPTER_FORMATS = ("adapter", "mlx-adapter", "gguf-adapter")
+GGUF_FORMATS = ("gguf", "gguf-adapter")
 FORMATS = ("hf", "mlx", "gguf", *ADAPTER_FORMATS)
 QUANTIZED_DTYPES = ("q8_0", *K_QUANTS)
 DTYPES = ("float32", "float16", "bfloat16", *QUANTIZED_DTYPES)
@@ -66,6 +68,8 @@ def write_export(
             write_peft_adapter(model, folder)
         elif export_format == "mlx-adapter":
             write_mlx_adapter(model, folder)
+        elif export_format == "gguf-adapter":
+            write_gguf_adapter(model, folder)
         elif dtype in K_QUANTS:
             write_k_quant(model, folder, dtype)
         elif export_format == "gguf":
@@ -81,7 +85,7 @@ def write_export(
             log.info("The file has %.2f bits per weight.", result.bits_per_weight)
         if measure_gain and (quant_bits or dtype in QUANTIZED_DTYPES):
             result.gain = measure_gain(model, read_back(model, folder, export_format), folder, device, offload)
-        write_model_card(model, folder, export_format, storage)
+        write_model_card(model, folder, export_format, storage, result)
     return result
 
 
@@ -103,15 +107,16 @@ def _check_architecture(model: Pretrained, export_format: str, quant_bits: int |
         )
     if quant_bits and not config.is_native_text_model:
         raise InputError(f"--quant-bits {limit}")
-    if export_format in ("gguf", "mlx-adapter") and not config.is_native_text_model:
+    if export_format in (*GGUF_FORMATS, "mlx-adapter") and not config.is_native_text_model:
         raise InputError(f"--format {export_format} {limit}")
     if export_format == "mlx" and config.tower:
         raise InputError(f"--format mlx {limit}")
     if export_format in ("mlx", "mlx-adapter") and config.is_native_text_model:
         mlx_lm_config(model.config, config)  # refuses a config that mlx-lm would compute otherwise
         warn_of_longrope(config, export_format)
-    if export_format == "gguf":
+    if export_format in GGUF_FORMATS:
         find_architecture(model)  # refuses a config that llama.cpp would compute otherwise
+    if export_format == "gguf":
         warn_of_differences(model)
 
 
@@ -174,7 +179,14 @@ def _check_adapters(model: Pretrained, export_format: str) -> None:
             "Export that run too, and load the adapters onto its export.",
             base.name,
         )
-    if export_format == "mlx-adapter" and model.chat and model.tokenizer.template != base.tokenizer.template:
+    has_own_template = model.chat and model.tokenizer.template != base.tokenizer.template
+    if export_format == "gguf-adapter" and (has_own_template or not model.stops <= base.stops):
+        log.warning(
+            "This run was trained with a chat template or a stop token that %s does not have, and llama.cpp takes "
+            "those from the base. The Modelfile has the run's, for Ollama. For llama.cpp, use --format gguf.",
+            base.name,
+        )
+    if export_format == "mlx-adapter" and has_own_template:
         log.warning(
             "This run was trained with a chat template that %s does not have, and mlx-lm takes the template from "
             "the base. Load the tokenizer from the adapter's folder, or use --format mlx, which carries it.",
