@@ -80,7 +80,7 @@ def test_preferences_are_measured_by_their_margin(objective):
     @torch.no_grad()
     def mean_log_probability(row, side):
         prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
-        answer = tokenizer.encode(row[side][0]["content"] + "<|im_end|>")
+        answer = tokenizer.encode(row[side][0]["content"] + "<|im_end|>\n")
         labels = torch.tensor([[-100] * len(prompt) + answer])
         return -base(torch.tensor([prompt + answer]), labels=labels).loss.item()
 
@@ -159,5 +159,4 @@ def test_the_files_loss_is_llama_cpps():
     in_file, unquantized = (
         np.sum(scorer.losses(model, rows)) / (8 * 31) for model in (read_back(run, folder, "gguf"), run)
     )
-    print(theirs, in_file, unquantized)
-    assert abs(in_file - theirs) < abs(unquantized - theirs) / 3
+    assert abs(in_file - theirs) < 0.01 < abs(unquantized - theirs)
