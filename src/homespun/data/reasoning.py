@@ -39,6 +39,14 @@ KNOWN_MARKS = (
     ThoughtMarks("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n"),  # Apriel
     THINK_TAGS,
 )
+KNOWN_STARTS = "|".join(re.escape(marks.start.strip()) for marks in KNOWN_MARKS)
+FINAL_START_MARK = re.compile(rf"({KNOWN_STARTS}|<(think|thought|reason)\w*>)\s*\Z")
+
+
+def final_start_mark(prompt: str) -> str:
+    """The mark with which a prompt leaves a thought open, if it does."""
+    match = FINAL_START_MARK.search(prompt)
+    return match[0] if match else ""
 
 
 def marks_in(template_source: str) -> ThoughtMarks | None:

@@ -1,6 +1,8 @@
 """Tools and calls to them, in the forms that datasets use, each turned into the form that chat templates expect."""
 
+import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from homespun.data.cells import as_list, as_object, first_filled, parse_json
@@ -68,6 +70,19 @@ def split_off_calls(text: str) -> tuple[str, list[Any]]:
     json_start = JSON_START.search(rest)
     start = json_start.start() if json_start else 0
     return (words + rest[:start]).strip(), _parse_calls(rest[start:])
+
+
+def json_calls_in(text: str) -> Iterator[dict[str, Any]]:
+    """Each JSON object with a name and arguments, whatever is around it."""
+    decoder = json.JSONDecoder()
+    end = 0
+    while (start := text.find("{", end)) >= 0:
+        try:
+            value, end = decoder.raw_decode(text, start)
+            if value.keys() & {"function", *ARGUMENTS_KEYS}:
+                yield read_tool_call(value)["function"]
+        except (ValueError, RecursionError):
+            end = max(end, start + 1)
 
 
 def _parse_calls(text: str) -> list[Any]:

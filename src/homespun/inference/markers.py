@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from homespun.data.chat_template import ChatTemplate
 from homespun.data.formats import Chat
+from homespun.data.reasoning import final_start_mark
+from homespun.data.reply_syntax import reply_syntax
 from homespun.data.tokenizer import CONFIG_ROLES, Tokenizer
 from homespun.data.unusable import UnusableRow
 
 REASONING_MARKER = re.compile("think|thought|reason|channel|inner", re.IGNORECASE)
-OPEN_REASONING = re.compile(r"(<(seed:)?think(ing)?>|\[THINK\]|<\|START_THINKING\|>)\s*\Z")
 PROMPT_END_TOKENS = 32  # enough to spell out a marker byte by byte
 
 PLAIN_CHAT = Chat([{"role": role, "content": "?"} for role in ("user", "assistant", "user")])
@@ -26,14 +27,16 @@ def answer_markers(template: ChatTemplate) -> set[int]:
         framing = set(template.encode_prompt(PLAIN_CHAT))
     except UnusableRow:
         framing = set()
-    if framing & reasoning_markers(tokenizer):
+    syntax = reply_syntax(template)
+    if syntax.channels or framing & reasoning_markers(tokenizer):
         # In such a format, as in gpt-oss's channels, the framing is what tells the reasoning from the answer.
         framing = set()
+    # A default system prompt may spell out how to call a tool.
+    framing -= {token_id for token, token_id in tokenizer.specials.items() if syntax.needs(token)}
     roles = [tokenizer.config.get(f"{role}_token") for role in CONFIG_ROLES]
     return {token_id for token, token_id in tokenizer.specials.items() if token not in roles} - framing
 
 
 def opened_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
     """The marker that some templates end a prompt with, so that the model writes only the one that closes it."""
-    match = OPEN_REASONING.search(tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True))
-    return match[0] if match else ""
+    return final_start_mark(tokenizer.decode(prompt[-PROMPT_END_TOKENS:], special=True))

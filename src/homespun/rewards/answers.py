@@ -4,17 +4,17 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from homespun.data.chat_template import ChatTemplate
 from homespun.data.formats import Message
 from homespun.data.prompts import PromptRow
-from homespun.data.reasoning import KNOWN_MARKS, THINK_TAGS, ThoughtMarks, split_reasoning
-from homespun.data.tool_calls import ARGUMENTS_KEYS, read_tool_call
+from homespun.data.reasoning import KNOWN_MARKS, THINK_TAGS, split_reasoning
+from homespun.data.reply_parser import Content, Part, Reasoning, ToolCall, parse_reply
+from homespun.data.reply_syntax import ReplySyntax, reply_syntax
+from homespun.data.tool_calls import json_calls_in
 from homespun.data.unusable import UnusableRow
-
-CHANNELS = ThoughtMarks("<|channel|>analysis<|message|>", "<|channel|>final<|message|>")  # gpt-oss
 
 
 @dataclass(frozen=True)
@@ -36,47 +36,61 @@ def reference_answer(message: Message) -> Answer:
 
 
 def generated_answer(raw: str, token_ids: Sequence[int], row: PromptRow, template: ChatTemplate) -> Answer:
-    reasoning, text = _split_off_reasoning(raw)
+    syntax = reply_syntax(template)
+    reasoning, text = _split_off_reasoning(raw, syntax)
     expected_calls = reference_answer(row.reference).calls if row.reference else ()
     # Where the reference is a text, even one that spells out a call, the answer is taken as text too.
-    may_call = expected_calls if row.reference else row.prompt.tools
-    calls = list(_calls_in(text)) if may_call else []
+    tools = _tools_for(expected_calls) if row.reference else row.prompt.tools
+    calls = list(_calls_in(raw, syntax, tools)) if tools else []
     if expected_calls and not calls and _writes_calls_of(text, row, template):
         calls = list(expected_calls)
     return Answer(text=text.strip(), reasoning=reasoning.strip(), calls=calls, raw=raw, token_ids=token_ids)
 
 
-def _split_off_reasoning(raw: str) -> tuple[str, str]:
-    """A model that was cut off while it reasoned has given no answer."""
-    for marks in (*KNOWN_MARKS, CHANNELS):
-        start = marks.start.strip()
-        reasoning, end, text = raw.partition(marks.end.strip())
-        if end or raw.lstrip().startswith(start):
-            return reasoning.lstrip().removeprefix(start), text
-    return "", raw
+def _parse(raw: str, syntax: ReplySyntax, tools: Sequence[Any] | None = None) -> list[Part]:
+    """A whole answer can be given more leeway than a stream: any model's marks count, and so does an end alone."""
+    for marks in () if syntax.channels else KNOWN_MARKS:
+        is_opened = raw.lstrip().startswith(marks.start.strip())
+        if is_opened or marks.end.strip() in raw:
+            return parse_reply(raw if is_opened else marks.start + raw, replace(syntax, marks=marks), tools)
+    return parse_reply(raw, syntax, tools)
 
 
-def _calls_in(text: str) -> Iterator[dict[str, Any]]:
-    """Most templates write a call as a JSON object with a name and arguments, whatever tags they put around it."""
-    decoder = json.JSONDecoder()
-    end = 0
-    while (start := text.find("{", end)) >= 0:
-        try:
-            value, end = decoder.raw_decode(text, start)
-            if value.keys() & {"function", *ARGUMENTS_KEYS}:
-                yield read_tool_call(value)["function"]
-        except (ValueError, RecursionError):
-            end = max(end, start + 1)
+def _split_off_reasoning(raw: str, syntax: ReplySyntax) -> tuple[str, str]:
+    """A model that was cut off while it reasoned has given no answer. Calls stay in the text."""
+    parts = _parse(raw, syntax)
+    reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
+    return reasoning, "".join(part.text for part in parts if isinstance(part, Content))
+
+
+def _tools_for(calls: Sequence[dict[str, Any]]) -> list[Any]:
+    """Where a template writes 7 and "7" alike, the reference says which is meant. A row need not list its tools."""
+    properties: dict[str, dict[str, Any]] = {}
+    for call in calls:
+        arguments = call["arguments"] if isinstance(call["arguments"], dict) else {}
+        schemas = {key: {"type": "string"} if isinstance(value, str) else {} for key, value in arguments.items()}
+        properties.setdefault(call["name"], {}).update(schemas)
+    return [{"name": name, "parameters": {"properties": schemas}} for name, schemas in properties.items()]
+
+
+def _calls_in(raw: str, syntax: ReplySyntax, tools: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    """A base model has not learned the template's tags, so a call as JSON counts without them."""
+    for part in _parse(raw, syntax, tools):
+        if isinstance(part, ToolCall):
+            yield asdict(part)
+        elif isinstance(part, Content):
+            yield from json_calls_in(part.text)
 
 
 def _writes_calls_of(text: str, row: PromptRow, template: ChatTemplate) -> bool:
-    """Other templates have a syntax of their own, so the text is compared with what they write for the reference."""
+    """Where a template's syntax cannot be parsed, the text is compared with what they write for the reference."""
     assert row.reference
     ignored = re.compile("|".join([*map(re.escape, template.tokenizer.specials), r"\s"]))
     for message in (row.reference, row.reference | {"content": ""}):
         chat = row.prompt._replace(messages=[*row.prompt.messages, message])
         with contextlib.suppress(UnusableRow):
-            _, reply = _split_off_reasoning(template.replies_for(chat).exchange(chat).reply)
+            reply = template.replies_for(chat).exchange(chat).reply
+            _, reply = _split_off_reasoning(reply, reply_syntax(template))
             if ignored.sub("", text) == ignored.sub("", reply):
                 return True
     return False

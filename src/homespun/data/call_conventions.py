@@ -1,0 +1,62 @@
+"""Models whose templates list tools but leave out calls, so that a client has to spell those out as the model does."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from homespun.data.formats import Chat, Message
+from homespun.data.tokenizer import Tokenizer
+
+Convention = Callable[[Sequence[dict[str, Any]]], str]  # from calls, each with `name` and `arguments`, to their text
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _hermes(calls: Sequence[dict[str, Any]]) -> str:
+    return "\n".join(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)
+
+
+def _lfm(calls: Sequence[dict[str, Any]]) -> str:
+    written = []
+    for call in calls:
+        pairs = [
+            f"{key}={_json(value) if isinstance(value, str) else value}" for key, value in call["arguments"].items()
+        ]
+        written.append(f"{call['name']}({', '.join(pairs)})")
+    return f"<|tool_call_start|>[{', '.join(written)}]<|tool_call_end|>"
+
+
+# By the token that gives each away.
+CONVENTIONS: dict[str, Convention] = {
+    "<|tool_call_start|>": _lfm,
+    "<|/tool_call|>": lambda calls: f"<|tool_call|>{_json(calls)}<|/tool_call|>",  # Phi-4-mini
+    "<|tool_call|>": lambda calls: f"<|tool_call|>{_json(calls)}",  # Granite 3
+    "<tool_call>": _hermes,  # SmolLM3
+}
+
+
+def find_convention(prompt: str, tokenizer: Tokenizer) -> Convention | None:
+    """The one that a prompt with tools asks for, or else one that the model has tokens for."""
+    asked_for = [token for token in CONVENTIONS if token in prompt]
+    known = [token for token in CONVENTIONS if tokenizer.backend.token_to_id(token) is not None]
+    return next((CONVENTIONS[token] for token in asked_for + known), None)
+
+
+def with_calls_in_content(message: Message, convention: Convention) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = [call["function"] for call in message["tool_calls"]]
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": (message["content"] or "") + convention(calls)}
+
+
+def with_tools_in_system_message(chat: Chat) -> Chat:
+    """Phi-4-mini's template reads the tools from there, as JSON text."""
+    if not chat.tools:
+        return chat
+    messages = list(chat.messages)
+    system = messages.pop(0) if messages[0]["role"] == "system" else {"role": "system", "content": ""}
+    functions = [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in chat.tools]
+    return chat._replace(messages=[system | {"tools": _json(functions)}, *messages], tools=None)
