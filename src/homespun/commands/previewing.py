@@ -83,7 +83,7 @@ def preview_job(settings: Settings, count: int) -> Preview:
         lengths=lengths,
         reasons=row_stats.reasons,
         problems=row_stats.places,
-        examples=[_decode(row, tokenizer) for row in data.preview(count)],
+        examples=[decode_example(row, tokenizer) for row in data.preview(count)],
         images=len(images),
         image_tokens=image_tokens,
         unused_columns=row_stats.unused_columns,
@@ -99,7 +99,7 @@ def _count_labels(data: Dataset) -> dict[str, int]:
     return {"good": good, "bad": len(data) - good}
 
 
-def _decode(row: PreviewRow, tokenizer: Tokenizer) -> PreviewExample:
+def decode_example(row: PreviewRow, tokenizer: Tokenizer) -> PreviewExample:
     pieces = []
     text = ""
     end = 0

@@ -15,7 +15,7 @@ from homespun.comparing.measuring import Measured, measure
 from homespun.comparing.overlap import find_seen_rows, warn_of_seen_text
 from homespun.comparing.questions import askable_rows, default_max_tokens, default_metric
 from homespun.comparing.results import Comparison, ModelResult
-from homespun.comparing.statistics import interval
+from homespun.comparing.statistics import interval, score_bounds
 from homespun.data.dataset import Dataset
 from homespun.errors import HomespunError, InputError
 from homespun.rewards.base import Progress, Reward, Rewards
@@ -103,7 +103,7 @@ def _compare_answers(
     }
     levels = {score for each in scored.values() for score in each.scores}
     is_pass_or_fail = levels <= {0.0, 1.0}
-    bounds = (0.0, 1.0) if is_pass_or_fail else (min(levels), max(levels))
+    bounds = score_bounds(levels)
 
     def result(contender: Contender) -> ModelResult:
         scores = scored[contender].scores

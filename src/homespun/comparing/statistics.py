@@ -1,7 +1,7 @@
 """How far a mean score can be trusted, and whether two models' scores on the same rows differ by more than chance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from statistics import NormalDist
 
 import numpy as np
@@ -29,6 +29,11 @@ def interval(scores: Sequence[float], bounds: tuple[float, float] = (0.0, 1.0)) 
         return worst - unseen_share * (worst - bounds[0]), best + unseen_share * (bounds[1] - best)
     low, high = _wilson(int((values == best).sum()), len(values))
     return worst + low * (best - worst), worst + high * (best - worst)
+
+
+def score_bounds(levels: Set[float]) -> tuple[float, float]:
+    """The `bounds` for `interval`, from every score that any of the models got."""
+    return (0.0, 1.0) if levels <= {0.0, 1.0} else (min(levels), max(levels))
 
 
 def paired_p_value(differences: Sequence[float]) -> float:

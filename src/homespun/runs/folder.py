@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,7 +34,9 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.health = path / "health.jsonl"
         self.loss_plot = path / "loss.png"
+        self.datasets = path / "datasets.json"
         self.lock = path / ".lock"
+        self.stop_request = path / ".stop"  # an empty file, which asks the process that holds the lock to stop
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     @classmethod
@@ -162,8 +164,11 @@ class RunFolder:
         except Timeout:
             raise self.in_use_error() from None
         try:
+            self.stop_request.unlink(missing_ok=True)  # it was meant for a process that has ended
             yield
         finally:
+            with suppress(OSError):
+                self.stop_request.unlink()
             lock.release()
 
     def is_being_trained(self) -> bool:

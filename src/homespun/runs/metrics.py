@@ -19,19 +19,23 @@ def read_metrics(path: Path) -> Iterator[Record]:
     if not path.exists():
         return
     with path.open(encoding="utf-8", errors="replace") as file:
-        yield from _records(file)
+        yield from parse_records(file)
 
 
 def latest_step(path: Path) -> int:
+    return max((record["step"] for record in latest_records(path)), default=0)
+
+
+def latest_records(path: Path) -> list[Record]:
     """Only the end of the file is read."""
     if not path.exists():
-        return 0
+        return []
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - TAIL_BYTES, 0))
-        return max((record["step"] for record in _records(file)), default=0)
+        return list(parse_records(file))
 
 
-def _records(lines: Iterable[str | bytes]) -> Iterator[Record]:
+def parse_records(lines: Iterable[str | bytes]) -> Iterator[Record]:
     for line in lines:
         try:
             record = json.loads(line)

@@ -1,5 +1,6 @@
 """Which metrics a run's plot shows under each objective, and which runs may share its axes."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,11 @@ class Panel(NamedTuple):
     title: str
     metrics: tuple[str, ...]
     is_share: bool = False  # from 0 to 1
+
+    @property
+    def plain_title(self) -> str:
+        """Without what it says, in brackets, about the plot's styles of line."""
+        return re.sub(r" \(.*?\)", "", self.title)
 
 
 class Section(NamedTuple):

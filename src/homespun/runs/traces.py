@@ -154,28 +154,25 @@ class Finding:
 
 def trace_of(name: str, events: Iterable[Event]) -> Trace:
     """The trace of a run's health events since its latest start, as a resume may change the device or the settings."""
-    builder = _TraceBuilder(Trace(name=name, trainer="homespun"))
+    builder = TraceBuilder(name)
     for event in events:
         if event.get("kind") == "start":
-            trace = Trace(
-                name=name,
-                trainer="homespun",
-                settings=event["settings"],
-                start=event,
-                steps=event["steps"],
-                examples_per_step=event["settings"]["batch_size"],
-            )
-            builder = _TraceBuilder(trace)
+            builder = TraceBuilder(name, event)
         else:
             builder.add(event)
     return builder.finish()
 
 
-class _TraceBuilder:
+class TraceBuilder:
     """Takes the events that follow one start. However many there are, it holds a few thousand of each kind."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, name: str, start: Event | None = None) -> None:
+        self.trace = Trace(name=name, trainer="homespun")
+        if start:
+            self.trace.start = start
+            self.trace.settings = start["settings"]
+            self.trace.steps = start["steps"]
+            self.trace.examples_per_step = start["settings"]["batch_size"]
         self.spans = Buckets(_merge_spans)
         self.validations = Buckets(_merge_pauses)
         self.saves = Buckets(_merge_pauses)
@@ -203,6 +200,7 @@ class _TraceBuilder:
             self.saves.add((step, event["seconds"]))
 
     def finish(self) -> Trace:
+        """More events may be added afterwards."""
         trace = self.trace
         trace.spans = self.spans.items()
         trace.readings = self.readings.items()

@@ -4,6 +4,7 @@ import errno
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from filelock import FileLock
@@ -24,6 +25,23 @@ QUICKLY_CHECKED_KINDS = ("packed",)  # A model has one such entry for each layer
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+_may_build = ContextVar("may_build", default=True)
+
+
+class NotCached(Exception):
+    """Under `only_cached`, something would have to be computed."""
+
+
+@contextmanager
+def only_cached() -> Iterator[None]:
+    """In this block and on this thread, `cached` raises NotCached instead of building anything."""
+    token = _may_build.set(False)
+    try:
+        yield
+    finally:
+        _may_build.reset(token)
+
+
 def cache_entry(kind: str, key: object) -> Path:
     """The folder that belongs to `key`, which may not exist yet. From now on it counts as in use."""
     return use(cache_folder() / kind / fingerprint(VERSION, key))
@@ -41,6 +59,8 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     ready = entry / "ready"
     if _is_usable(kind, ready):
         return ready
+    if not _may_build.get():
+        raise NotCached(kind)
     with explain_full_cache():
         entry.mkdir(parents=True, exist_ok=True)
         with FileLock(entry / "lock"):

@@ -87,7 +87,7 @@ def train_on_cluster(settings: Settings, topology: Topology) -> Generator[StepEv
             shard=shard,
             disabled=[plan.device.disabled for plan in run_plan.devices],
         )
-        with deferred_signals() as supervisor.signal:
+        with deferred_signals(run.folder) as supervisor.signal:
             for event in supervisor.results("homespun.training.worker", dict(payload)):
                 yield StepEvent(*event)
 

@@ -140,7 +140,7 @@ def _train_on_one_device(settings: Settings, device_name: str) -> Generator[Step
             job = run.create(job)
 
         announce_job(job)
-        with deferred_signals() as signal:
+        with deferred_signals(run.folder) as signal:
             yield from train_with_recovery(job, plan, run.folder, checkpoint, signal)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from homespun.data.kinds import DataKind, kind_named
 from homespun.data.readers.hub import is_remote
 from homespun.data.stored_rows import with_copies_in
-from homespun.errors import InputError
+from homespun.errors import InputError, Stopped
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_base
 from homespun.model.config import LIBRARY
@@ -24,6 +25,7 @@ from homespun.training.job_tokenizer import choose_tokenizer
 from homespun.training.parent import Parent
 from homespun.training.resolve import resolve, run_name
 from homespun.training.resume import resumed_spec
+from homespun.training.signals import is_asked_to_stop
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Run(ExitStack):
             parent=Parent.kept_by(self.folder, settings) if stored else None,
         )
         self.resuming = False
+        self.has_claimed = False  # whether there was a run in the folder, which this one has locked
         self.was_vacant = is_vacant(self.folder.path)
         if self.spec.base and self.spec.base.path.resolve() == self.folder.path.resolve():
             raise InputError(
@@ -62,6 +65,7 @@ class Run(ExitStack):
         overwrite = self.spec.settings.overwrite
         if self.folder.exists():
             self.enter_context(self.folder.locked())
+            self.has_claimed = True
             if self.folder.has_trained() and not overwrite:  # a run that never took a step has nothing to protect
                 self.resume()
             elif (self.folder.path / REFERENCE).exists() and not overwrite:
@@ -89,6 +93,8 @@ class Run(ExitStack):
         """Write a new run's folder, moving aside whatever was there. The job returned reads only from that folder."""
         manifest = self._manifest(job)
         parent = job.parent
+        if self.has_claimed and is_asked_to_stop(self.folder):  # the request would be moved aside with the old run
+            raise Stopped(signal.SIGTERM)
         self.close()  # Windows cannot move a folder in which a lock is open
         if not is_vacant(self.folder.path):
             if self.was_vacant:  # another process made it while this one was tokenizing

@@ -1,7 +1,7 @@
 """The last stage before the first step: loading the weights onto a device, and putting a Trainer together."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,6 +14,7 @@ from homespun.errors import Stopped
 from homespun.planning.planner import DevicePlan
 from homespun.planning.speed import step_costs, useful_flops
 from homespun.runs.checkpoints import FILES, Checkpoint
+from homespun.runs.datasets import write_datasets
 from homespun.runs.folder import RunFolder
 from homespun.runs.recorder import Recorder
 from homespun.runs.state import TrainState
@@ -49,8 +50,12 @@ def open_trainer(
     make_parallel: MakeParallel = lambda engine, saved: SingleDevice(engine),
     note_progress: Callable[[], None] = lambda: None,
     neighbours: Neighbours = ALONE,
+    labels: Sequence[str] = (),
 ) -> Iterator[Trainer]:
-    """Without a `folder`, nothing is written. `note_progress` is called between tensors, micro-batches and layers."""
+    """Without a `folder`, nothing is written. `note_progress` is called between tensors, micro-batches and layers.
+
+    `labels` name a cluster's processes.
+    """
 
     def check_in() -> None:
         """A process that trains alone need not finish its step in order to stop."""
@@ -69,6 +74,7 @@ def open_trainer(
     announce_plan(job.config, plan, job.base)
     if folder:
         announce_start(folder, checkpoint)
+        write_datasets(folder, job.data_kind, job.train, job.val)
 
     teacher: LoadedTeacher | StoredTeacher | None = None
     placement = None
@@ -104,6 +110,8 @@ def open_trainer(
         if folder:
             recorder = stack.enter_context(closing(Recorder(folder, state, config_as_run)))
             monitor.write = recorder.write_health
+        facts["planned_bytes"] = plan.summary.peak_bytes
+        facts["labels"] = list(labels) or [f"{plan.device.name} ({plan.device.label})"]
         monitor.step = state.step
         monitor.note("start", settings=config_as_run.model_dump(), seconds=clock.elapsed() - state.seconds, **facts)
         trainer = Trainer(job, parallel, state, clock, guard, monitor, recorder, received_signal, check_in)

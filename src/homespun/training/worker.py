@@ -83,7 +83,15 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
     folder = run.folder if writes else None
     neighbours = Neighbours(assignment.local_rank, len(payload["disabled"]), group.barrier)
     with open_trainer(
-        job, plan, folder, checkpoint, lambda: channel.stop, make_parallel, channel.note_progress, neighbours
+        job,
+        plan,
+        folder,
+        checkpoint,
+        lambda: channel.stop,
+        make_parallel,
+        channel.note_progress,
+        neighbours,
+        assignment.labels,
     ) as trainer:
         yield from trainer.train()
     group.barrier()  # no process leaves while another is still saving

@@ -1,7 +1,5 @@
-"""The JSON that the page reads, under /api."""
+"""The JSON that the page reads, under /api. Start at `endpoints.py`; `shapes.py` says what each route gives."""
 
-from starlette.routing import Route
+from homespun.serving.run_api.endpoints import routes
 
-
-def routes(catalog: object) -> list[Route]:
-    return []
+__all__ = ["routes"]

@@ -41,7 +41,7 @@ class DeviceShare:
     name: str
     share: float  # of the tokens, from 0 to 1
     tokens_per_second: float | None  # while it computes
-    busy: float | None  # the share of the steps' time in which it computed
+    busy: float | None  # in a cluster, the share of the steps' time in which it computed
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class RunDetail:
 @dataclass(frozen=True)
 class Findings:
     findings: list[Finding]
-    seconds: dict[str, float]  # by phase, since the run's latest start
+    seconds: dict[str, float]  # by phase
+    first_step: int | None  # of those that were timed: since the run's latest start, or of a long run its recent part
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Line:
     label: str
     is_validation: bool
     steps: list[int]
-    tokens: list[float]  # trained on so far
+    tokens: list[int]  # trained on so far
     seconds: list[float]  # spent in steps and validations so far
     values: list[float]  # the mean
     low: list[float] | None  # None if each point is one step
@@ -165,8 +166,8 @@ class DataPage:
     cut: int = 0
     tokens: int = 0
     trained_tokens: int = 0
-    reasons: dict[str, int] = field(default_factory=dict)  # how many rows were dropped for each
-    dropped_rows: list[DroppedRow] = field(default_factory=list)  # the first 100 for each reason
+    reasons: dict[str, int] = field(default_factory=dict)  # how many rows were dropped, cut or noted for each
+    dropped_rows: list[DroppedRow] = field(default_factory=list)  # the first 100 for each of `reasons`
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,7 @@ class ComparisonPage:
     message: str | None = None  # why no rows can be shown
     modified: float | None = None  # when `compare` wrote them, in seconds since 1970
     models: list[ComparedModel] = field(default_factory=list)  # the bases first
+    changed: list[str] = field(default_factory=list)  # the two that "better" and "worse" compare: before, after
     counts: dict[str, int] = field(default_factory=dict)  # of the rows in "all", "better" and "worse"
     total: int = 0  # of the rows that were asked for
     offset: int = 0
