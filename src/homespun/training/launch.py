@@ -13,6 +13,7 @@ from homespun.cluster.topology import find_topology
 from homespun.errors import HomespunError, Stopped
 from homespun.hardware.memory import release_heap
 from homespun.planning.budget import single_device
+from homespun.planning.claims import starting_run
 from homespun.results import readable
 from homespun.runs.checkpoints import FILES
 from homespun.runs.folder import REFERENCE, RUNS, RunFolder
@@ -81,7 +82,7 @@ def run_training(settings: Settings) -> Generator[StepEvent]:
     # Once a run that was started over has work of its own, repeating --overwrite would throw that work away.
     must_drop_overwrite = False
     try:
-        with keep_awake(), closing(events):
+        with starting_run(folder.path, len(topology.devices)), keep_awake(), closing(events):
             for event in tracked(watched(events, folder), trackers, folder, settings):
                 must_drop_overwrite = settings.overwrite
                 yield event

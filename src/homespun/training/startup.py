@@ -11,11 +11,12 @@ from homespun.backends.roofline import measured_roofline
 from homespun.cluster.parallel import Parallel, SingleDevice
 from homespun.diagnosis.machines import device_findings
 from homespun.errors import Stopped
+from homespun.planning.claims import claiming_memory
 from homespun.planning.planner import DevicePlan
 from homespun.planning.speed import step_costs, useful_flops
 from homespun.runs.checkpoints import FILES, Checkpoint
 from homespun.runs.datasets import write_datasets
-from homespun.runs.folder import RunFolder
+from homespun.runs.folder import RUNS, RunFolder
 from homespun.runs.recorder import Recorder
 from homespun.runs.state import TrainState
 from homespun.settings.run_config import RunConfig
@@ -76,47 +77,48 @@ def open_trainer(
         announce_start(folder, checkpoint)
         write_datasets(folder, job.data_kind, job.train, job.val)
 
-    teacher: LoadedTeacher | StoredTeacher | None = None
-    placement = None
-    if job.teacher and job.config.on_policy:
-        placement = Placement.beside_student(job.teacher, plan).tested()
-        plan = replace(plan, device=placement.device)  # a fast path is turned off for the whole process
-    elif job.teacher:
-        teacher = store_teacher(job, job.teacher, plan, state.step, neighbours, check_in_for_teacher)
+    with claiming_memory(RUNS / job.config.name, plan):
+        teacher: LoadedTeacher | StoredTeacher | None = None
+        placement = None
+        if job.teacher and job.config.on_policy:
+            placement = Placement.beside_student(job.teacher, plan).tested()
+            plan = replace(plan, device=placement.device)  # a fast path is turned off for the whole process
+        elif job.teacher:
+            teacher = store_teacher(job, job.teacher, plan, state.step, neighbours, check_in_for_teacher)
 
-    loader = EngineLoader(job, plan, check_in)
-    loader.pack(plan.execution)  # like tokenizing, this is done once for many runs, and is not on the run's clock
+        loader = EngineLoader(job, plan, check_in)
+        loader.pack(plan.execution)  # like tokenizing, this serves many runs, and is not on the run's clock
 
-    # The monitor ends first, so that it never writes to a closed recorder.
-    with ExitStack() as stack, Monitor(lambda event: None, plan.device.serial, warn=folder is not None) as monitor:
-        started = monitor.clock() - state.seconds  # loading and compiling count towards `minutes`
-        facts = _facts_for_the_doctor(plan)  # this times the device, which must not need memory beside the model
+        # The monitor ends first, so that it never writes to a closed recorder.
+        with ExitStack() as stack, Monitor(lambda event: None, plan.device.serial, warn=folder is not None) as monitor:
+            started = monitor.clock() - state.seconds  # loading and compiling count towards `minutes`
+            facts = _facts_for_the_doctor(plan)  # this times the device, which must need no memory beside the model
 
-        if placement:  # it comes first, so that the student's limits on memory are those that hold
-            teacher = load_teacher(job, placement)
-        saved = _saved_tensors(job, checkpoint)
-        guard = loader.load(saved)
-        engine = guard.engine
-        stack.callback(engine.close_files)
-        if engine.execution.offload != plan.execution.offload:  # memory ran out while loading
-            plan = plan.with_execution(engine.execution)
-        parallel = make_parallel(engine, saved)
+            if placement:  # it comes first, so that the student's limits on memory are those that hold
+                teacher = load_teacher(job, placement)
+            saved = _saved_tensors(job, checkpoint)
+            guard = loader.load(saved)
+            engine = guard.engine
+            stack.callback(engine.close_files)
+            if engine.execution.offload != plan.execution.offload:  # memory ran out while loading
+                plan = plan.with_execution(engine.execution)
+            parallel = make_parallel(engine, saved)
 
-        config = _with_intervals(job, plan, parallel, state)
-        clock = RunClock(config, job.workload.steps, monitor.clock, started, validation_steps(plan, job.val))
-        config_as_run = _with_choices(config, plan)
+            config = _with_intervals(job, plan, parallel, state)
+            clock = RunClock(config, job.workload.steps, monitor.clock, started, validation_steps(plan, job.val))
+            config_as_run = _with_choices(config, plan)
 
-        recorder = None
-        if folder:
-            recorder = stack.enter_context(closing(Recorder(folder, state, config_as_run)))
-            monitor.write = recorder.write_health
-        facts["planned_bytes"] = plan.summary.peak_bytes
-        facts["labels"] = list(labels) or [f"{plan.device.name} ({plan.device.label})"]
-        monitor.step = state.step
-        monitor.note("start", settings=config_as_run.model_dump(), seconds=clock.elapsed() - state.seconds, **facts)
-        trainer = Trainer(job, parallel, state, clock, guard, monitor, recorder, received_signal, check_in)
-        trainer.policy.teacher = teacher
-        yield trainer
+            recorder = None
+            if folder:
+                recorder = stack.enter_context(closing(Recorder(folder, state, config_as_run)))
+                monitor.write = recorder.write_health
+            facts["planned_bytes"] = plan.summary.peak_bytes  # only now is the plan final
+            facts["labels"] = list(labels) or [f"{plan.device.name} ({plan.device.label})"]
+            monitor.step = state.step
+            monitor.note("start", settings=config_as_run.model_dump(), seconds=clock.elapsed() - state.seconds, **facts)
+            trainer = Trainer(job, parallel, state, clock, guard, monitor, recorder, received_signal, check_in)
+            trainer.policy.teacher = teacher
+            yield trainer
 
 
 def _saved_tensors(job: Job, checkpoint: Checkpoint | None) -> Mapping[str, Array]:

@@ -1,4 +1,4 @@
-"""The routes. Each names its run in a parameter, which is only ever looked up in the catalog. All but /stop only read."""
+"""The routes. A request's run is only ever looked up in the catalog, and only /stop writes anything."""
 
 import json
 import threading
@@ -13,7 +13,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from homespun.errors import InputError
-from homespun.runs.folder import RunFolder
 from homespun.runs.panels import section_for
 from homespun.serving.catalog import Catalog
 from homespun.serving.run_api import shapes
@@ -193,7 +192,7 @@ def _json(value: object, status: int) -> Response:
     text = json.dumps(value, default=_as_json, separators=(",", ":"))
     if "NaN" in text or "Infinity" in text:  # JSON has neither. Within a string, they stay as they are
         text = json.dumps(json.loads(text, parse_constant=lambda constant: None), separators=(",", ":"))
-    return Response(text, status, headers={"Cache-Control": "no-store"}, media_type="application/json")
+    return Response(text, status, media_type="application/json")
 
 
 def _as_json(value: object) -> Any:
