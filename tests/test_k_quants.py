@@ -77,7 +77,7 @@ def test_rows_that_do_not_divide_are_named(quantizer, caplog):
     write_model(intermediate_size=72)
     types = tensor_types(export())
     assert (types["blk.0.ffn_up.weight"], types["blk.0.ffn_down.weight"]) == ("Q5_0", "F16")
-    assert "in rows of 64 or 72. llama.cpp stored those as f16 or q5_0 or q8_0" in caplog.text
+    assert "in rows of 64 or 72. llama.cpp stored those in other types (f16, q5_0, q8_0)" in caplog.text
 
 
 @pytest.mark.slow
@@ -171,6 +171,29 @@ def test_a_weight_beyond_float16_is_refused(dtype, quantizer):
     with pytest.raises(homespun.HomespunError, match=r"up_proj\.weight has a weight of size 1e\+05"):
         export(dtype=dtype)
     assert_nothing_is_left()
+
+
+def as_usually_initialized(model):
+    for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
+        torch.nn.init.normal_(matrix, std=0.02)
+
+
+@pytest.mark.slow
+def test_a_qlora_fine_tune_is_not_rounded_back_to_its_base(quantizer, caplog):
+    """On the 4-bit base, about half of it would be."""
+    write_model(change=as_usually_initialized, **WIDE)
+    tuning = {"data": write_chats(), "val_data": write_chats("val.jsonl", 12), "steps": 6, "lr": 5e-4, "eval_every": 0}
+    tune(method="qlora", **tuning)
+    with caplog.at_level("INFO", "homespun"):
+        gain = export("run").gain
+    assert "merged into the original base" in caplog.text
+    assert gain.kept > 0.85
+
+    homespun.export("base", "four-bits", format="mlx", quant_bits=4)
+    tune("on-four-bits", model="four-bits", **tuning)
+    with pytest.raises(homespun.HomespunError, match="round away"):
+        homespun.export("on-four-bits", "refused", format="gguf", dtype="q4_k_m")
+    assert homespun.export("on-four-bits", "six-bits", format="gguf", dtype="q6_k").gain.kept > 0.85
 
 
 @pytest.mark.parametrize(("lr", "given"), [(1e-2, "F16"), (1e-6, "F32")])

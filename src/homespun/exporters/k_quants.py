@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ UNQUANTIZED_NAME = "unquantized.gguf"
 # normally distributed weights. A tensor of zeros scores 1, and an unrelated one 1.4.
 K_QUANTS = {"q4_k_m": 0.2, "q5_k_m": 0.1, "q6_k": 0.06}
 SMALLEST_STEP = 1e-5  # the blocks' scales are float16, so weights as small as this may be lost
+MAX_LOST_TO_GRID = 0.1  # of a QLoRA run's change, before the original base is used; a matter of judgement
 BLOCK = 256  # a K-quant's rows must be a multiple of this
 FALLBACK_TYPES = ("Q5_0", "Q5_1", "Q8_0", "F16")  # what llama.cpp gives the other matrices
 MOST_BITS = 6.6  # for each weight of any K-quant here
@@ -46,20 +48,59 @@ def find_quantizer(dtype: str) -> Path:
     return Path(found).absolute()
 
 
-def write_k_quant(model: Pretrained, folder: Path, dtype: str) -> None:
-    quantizer = find_quantizer(dtype)
+def write_k_quant(model: Pretrained, folder: Path, dtype: str) -> Pretrained:
+    """Returns the model that was quantized: `model`, or for QLoRA perhaps its adapters on the original base.
+
+    A QLoRA run's merged weights lie close to the 4-bit grid of its base. The quantizer finds that grid again, and
+    rounds much of the fine-tune away. The original weights lie on no grid, so there the fine-tune survives.
+    """
     _warn_of_memory(model)
-    unquantized = folder / UNQUANTIZED_NAME
-    added_bos = _write_unquantized(model, unquantized, dtype)
-    _quantize(quantizer, folder, dtype)
-    unquantized.unlink()
-    _check_tensors(model, folder, dtype)
+    added_bos = _write_quantized(model, folder, dtype)
+    lost = _check_tensors(model, folder, dtype)
+    if lost > MAX_LOST_TO_GRID and _has_original_base(model):
+        log.info(
+            "On the quantized base that QLoRA trained with, %s rounds away %.0f%% of what the fine-tune changed. "
+            "So the adapters are merged into the original base instead.",
+            dtype,
+            100 * lost,
+        )
+        model = _on_original_base(model)
+        (folder / GGUF_NAME).unlink()
+        _write_quantized(model, folder, dtype)
+        lost = _check_tensors(model, folder, dtype)
+    if lost > MAX_SHARE_LOST:
+        raise HomespunError(
+            f"Exporting with {dtype} would round away {lost:.0%} of what the fine-tune changed. Use a --dtype with "
+            "more bits, or keep the adapters separate with --format gguf-adapter."
+        )
     _warn_of_fallback(folder, dtype)
     write_modelfile(model, folder, GGUF_NAME, added_bos)
+    return model
+
+
+def _has_original_base(model: Pretrained) -> bool:
+    """Whether a run of the lineage quantized its base, and the first model is not stored quantized."""
+    *runs, first = model.lineage
+    return any(run.model_spec.quantized for run in runs) and not first.model_spec.quantized
+
+
+def _on_original_base(model: Pretrained) -> Pretrained:
+    if model.base is None:
+        return model
+    return replace(model, model_spec=replace(model.model_spec, quantized={}), base=_on_original_base(model.base))
+
+
+def _write_quantized(model: Pretrained, folder: Path, dtype: str) -> str:
+    """Returns the added BOS, as `write_model_file` does."""
+    unquantized = folder / UNQUANTIZED_NAME
+    added_bos = _write_unquantized(model, unquantized, dtype)
+    _quantize(find_quantizer(dtype), folder, dtype)
+    unquantized.unlink()
+    return added_bos
 
 
 def _write_unquantized(model: Pretrained, path: Path, dtype: str) -> str:
-    """In float16, which is far finer than any K-quant, unless that rounds the adapters away. Returns the added BOS.
+    """In float16, which is far finer than any K-quant, unless that rounds the adapters away.
 
     Quantizing leaves a small change in place on average, beneath its noise. Rounding to float16 would erase it,
     since each weight of a 16-bit base would go back to its old value.
@@ -114,8 +155,11 @@ def _quantize(quantizer: Path, folder: Path, dtype: str) -> None:
         )
 
 
-def _check_tensors(model: Pretrained, folder: Path, dtype: str) -> None:
-    """At four bits the logits move so far that they could hide one wrong tensor. So each is compared by itself."""
+def _check_tensors(model: Pretrained, folder: Path, dtype: str) -> float:
+    """At four bits the logits move so far that they could hide one wrong tensor. So each is compared by itself.
+
+    Returns the share of the adapters' change that is lost.
+    """
     tensors = GgufTensors(model, folder)
     rounding = RoundingCheck(model)
     for name in tensors:
@@ -135,7 +179,7 @@ def _check_tensors(model: Pretrained, folder: Path, dtype: str) -> None:
                 f"In the file from {PROGRAM}, {name} differs from the trained model's by more than rounding to "
                 f"{dtype} explains, so nothing was written. Try another version of llama.cpp, or --dtype q8_0."
             )
-    rounding.require_fine_tune_kept(dtype, quantized=True)
+    return rounding.share_lost(quantized=True)
 
 
 def _warn_of_fallback(folder: Path, dtype: str) -> None:
@@ -145,10 +189,10 @@ def _warn_of_fallback(folder: Path, dtype: str) -> None:
         return
     log.warning(
         "%s needs rows of a multiple of %d weights, and %.0f%% of this model's weights are in rows of %s. "
-        "llama.cpp stored those as %s, so the file is larger and more exact than its name suggests.",
+        "llama.cpp stored those in other types (%s), so the file is larger and more exact than its name suggests.",
         dtype,
         BLOCK,
         100 * sum(tensor.weights for tensor in fallen_back) / sum(tensor.weights for tensor in tensors),
         " or ".join(map(str, sorted({tensor.dims[-1] for tensor in fallen_back}))),
-        " or ".join(sorted({tensor.type.name.lower() for tensor in fallen_back})),
+        ", ".join(sorted({tensor.type.name.lower() for tensor in fallen_back})),
     )

@@ -62,6 +62,7 @@ def write_export(
         find_quantizer(dtype)  # refuses if there is none
 
     result = ExportPath(path)
+    written = model
     storage = f"{quant_bits} bits" if quant_bits else dtype
     with new_folder(path.resolve()) as folder:
         if export_format == "adapter":
@@ -71,14 +72,14 @@ def write_export(
         elif export_format == "gguf-adapter":
             write_gguf_adapter(model, folder)
         elif dtype in K_QUANTS:
-            write_k_quant(model, folder, dtype)
+            written = write_k_quant(model, folder, dtype)
         elif export_format == "gguf":
             write_gguf(model, folder, dtype)
         elif export_format == "mlx":
             write_mlx_folder(_with_keys_for_mlx_lm(model), folder, dtype, quant_bits)
         else:
             write_hf_folder(model, folder, dtype)
-        verify_export(model, folder, export_format, storage, device, offload)
+        verify_export(written, folder, export_format, storage, device, offload)
 
         if export_format == "gguf":
             result.bits_per_weight = bits_per_weight(folder)
