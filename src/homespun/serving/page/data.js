@@ -1,0 +1,83 @@
+// The training data as the model sees it, with the trained tokens marked, and the rows that were dropped.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { capitalized, count, counted, percent, whole } from "./format.js";
+import { choices, emptyState, figure, pageQuery, paged, table } from "./parts.js";
+import { keepRendered } from "./polling.js";
+import { parameter } from "./route.js";
+
+const SPLITS = [
+  ["train", "Training"],
+  ["validation", "Validation"],
+];
+
+export function showData(root, [run], signal) {
+  const split = parameter("split") === "validation" ? "validation" : "train";
+  keepRendered(root, Infinity, signal, async () =>
+    content(await get("api/data", { run, split, ...pageQuery() }, { signal }), split),
+  );
+}
+
+function content(page, split) {
+  const splits = choices("Rows to show", "split", SPLITS, split);
+  if (page.message) {
+    return [h("div", { key: "tools", class: "toolbar" }, splits), emptyState("No rows to show", page.message)];
+  }
+  const legend = h("p", { class: "note" }, h("mark", {}, "Underlined tokens"), " are trained on.");
+  return [summary(page), page.dropped > 0 && droppedRows(page), paged(page, [splits, legend], page.rows.map(row))];
+}
+
+function summary({ read, dropped, cut, tokens, trained_tokens }) {
+  return h(
+    "section",
+    { key: "summary", class: "card", "aria-label": "Counts" },
+    h(
+      "dl",
+      { class: "figures" },
+      figure("Rows read", whole(read)),
+      figure("Dropped", whole(dropped)),
+      figure("Cut short", whole(cut)),
+      figure("Tokens", count(tokens)),
+      figure("Trained tokens", count(trained_tokens), tokens > 0 && `${percent(trained_tokens / tokens)} of all`),
+    ),
+  );
+}
+
+function droppedRows({ reasons, dropped_rows }) {
+  const ofReason = ([reason, number]) => {
+    const listed = dropped_rows.filter((row) => row.reason === reason);
+    const places = listed.map(({ file, line }) => [h("code", {}, file), whole(line)]);
+    return h(
+      "details",
+      { key: reason },
+      h("summary", {}, h("strong", {}, counted(number, "row")), `: ${reason}`),
+      table(`Rows dropped: ${reason}`, ["File", "Line"], places),
+      listed.length < number && h("p", { class: "note" }, `These are the first ${whole(listed.length)}.`),
+    );
+  };
+  return h("section", { key: "dropped", class: "card" }, h("h2", {}, "Dropped rows"), Object.entries(reasons).map(ofReason));
+}
+
+function row({ number, examples }) {
+  const example = ({ pieces, tokens, trained_tokens, label, hidden_tokens }) =>
+    h(
+      "div",
+      { class: "answer" },
+      h(
+        "h2",
+        {},
+        [`Row ${whole(number)}`, label && capitalized(label)].filter(Boolean).join(" · "),
+        h("span", { class: "note" }, `${counted(tokens, "token")}, ${whole(trained_tokens)} trained`),
+      ),
+      h("p", { class: "prose tokens", dir: "auto" }, pieces.map(piece)),
+      hidden_tokens > 0 && h("p", { class: "note" }, `Not shown: its last ${counted(hidden_tokens, "token")}.`),
+    );
+  return h("article", { key: number, class: "card answers" }, examples.map(example));
+}
+
+/** A line break is a token too, so each gets a sign that can be seen to be marked or not. */
+function piece([text, isTrained]) {
+  const parts = text.split("\n").map((line, index) => [index > 0 && h("span", { class: "line-break" }, "\n"), line]);
+  return h(isTrained ? "mark" : "span", {}, parts);
+}

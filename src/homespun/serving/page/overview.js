@@ -1,0 +1,81 @@
+// The first view: figures, charts, the doctor's findings and the devices' shares, of one run or several.
+
+import { Refusal, get, orRefusal } from "./api.js";
+import { showCharts } from "./charts.js";
+import { h, render } from "./dom.js";
+import { count, decimal, duration, percent, size, speed, whole } from "./format.js";
+import { devicesCard, doctorCard } from "./health.js";
+import { bar, figure, notice, runName, stateBadge, table } from "./parts.js";
+import { keepRendered } from "./polling.js";
+import { stopButton } from "./run-header.js";
+
+export function showOverview(root, names, signal) {
+  if (!root.firstChild) {
+    const part = (kind = "stack") => h("div", { class: kind });
+    render(root, part(), part(), h("div", { class: "columns" }, part(), part()));
+  }
+  const [figures, charts, health] = root.children;
+  const [doctor, devices] = health.children;
+
+  /** [name, answer] for each run. */
+  const askEach = (path) =>
+    Promise.all(names.map(async (run) => [run, await orRefusal(get(path, { run }, { signal }))]));
+
+  keepRendered(figures, 2, signal, async () => {
+    const answers = await askEach("api/run");
+    const refused = answers.filter(([, answer]) => answer instanceof Refusal);
+    const details = answers.map(([, answer]) => answer).filter((answer) => !(answer instanceof Refusal));
+    render(devices, devicesCard(details, names.length > 1));
+    return [
+      refused.map(([name, refusal]) => notice(runName(name), " ", refusal.message)),
+      details.length > 0 && (names.length > 1 ? figuresOfSeveral(details) : figuresOfOne(details[0])),
+    ];
+  });
+  showCharts(charts, names, signal);
+  keepRendered(doctor, 10, signal, async () => doctorCard(await askEach("api/findings")));
+}
+
+function stepOf(run) {
+  return run.steps ? `${whole(run.step ?? 0)} of ${whole(run.steps)}` : whole(run.step ?? 0);
+}
+
+function figuresOfOne(detail) {
+  const { run } = detail;
+  const isLive = run.state === "running";
+  const saved = detail.saved_step == null ? "not saved yet" : `saved at ${whole(detail.saved_step)}`;
+  const plan = detail.planned_bytes && `of ${size(detail.planned_bytes)} planned`;
+  const trained = `${duration(detail.seconds)} so far`;
+  const validation = detail.validation
+    .slice(0, 2)
+    .map(({ label, text, before }) => figure(`Validation ${label}`, text, before && `from ${before}`));
+  return h(
+    "section",
+    { class: "card", "aria-label": "Figures" },
+    h(
+      "dl",
+      { class: "figures" },
+      figure("Step", stepOf(run), saved),
+      isLive ? figure("Time left", duration(run.seconds_left), trained) : figure("Time", duration(detail.seconds)),
+      run.objective !== "grpo" && figure("Loss", decimal(run.loss), "of the latest step"),
+      validation,
+      figure("Tokens/s", count(run.tokens_per_second), `${count(detail.tokens)} tokens in all`),
+      figure("Memory", size(detail.memory_bytes), plan),
+    ),
+    run.state !== "finished" && run.progress != null && bar(run.progress, `${percent(run.progress)} done`),
+  );
+}
+
+function figuresOfSeveral(details) {
+  const headings = ["Run", "State", "Step", "Time", "Time left", "Validation", "Speed", "Memory"];
+  const row = ({ run, seconds, validation: [leading], memory_bytes }) => [
+    runName(run.name),
+    [stateBadge(run), stopButton(run)],
+    stepOf(run),
+    duration(seconds),
+    duration(run.seconds_left),
+    leading ? `${leading.label} ${leading.text}` : "–",
+    speed(run.tokens_per_second),
+    size(memory_bytes),
+  ];
+  return h("section", { class: "card flush" }, table("Figures", headings, details.map(row), "unwrapped"));
+}
