@@ -6,6 +6,7 @@ write this answer at all.
 """
 
 import argparse
+import json
 import runpy
 from collections import Counter
 from pathlib import Path
@@ -83,7 +84,10 @@ def written(template, answer):
     if answer.reasoning:
         message["reasoning_content"] = answer.reasoning
     if answer.calls:
-        message["tool_calls"] = [{"type": "function", "function": vars(call)} for call in answer.calls]
+        message["tool_calls"] = [
+            {"id": f"aB3dE5gH{number}", "type": "function", "function": vars(call)}
+            for number, call in enumerate(answer.calls)
+        ]
     chat = Chat([{"role": "user", "content": "Go on."}, message], TOOLS if syntax.has_tools else None)
     return template.replies_for(chat).exchange(syntax.adapt(chat))
 
@@ -100,6 +104,11 @@ def parsed(parser, pieces):
     reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
     content = "".join(part.text for part in parts if isinstance(part, Content))
     return Answer(reasoning, content, tuple(part for part in parts if isinstance(part, ToolCall)))
+
+
+def as_json(answer):
+    """Python's == would take False for 0, and 3.0 for 3."""
+    return json.dumps(answer, default=vars, sort_keys=True)
 
 
 def check_template(template):
@@ -119,10 +128,7 @@ def check_template(template):
         got = parsed(ReplyParser(syntax, TOOLS), generated(template, prompt, reply, shown))
         if syntax.channels and answer.calls and answer.content and got.reasoning == answer.content:
             answer = Answer(answer.content, "", answer.calls)  # gpt-oss's template writes such text as a thought
-        # Python's == would take False for 0, and 3.0 for 3.
-        same_types = [sorted(map(repr, map(type, call.arguments.values()))) for call in got.calls + answer.calls]
-        is_right = got._replace(content=got.content.strip()) == answer
-        is_right = is_right and same_types[: len(got.calls)] == same_types[len(got.calls) :]
+        is_right = as_json(got._replace(content=got.content.strip())) == as_json(answer)
         outcomes[name] = ("right", "") if is_right else ("wrong", f"{reply!r} gave {got}")
     return outcomes
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from homespun.data.formats import Chat, Message
 from homespun.data.tokenizer import Tokenizer
+from homespun.data.unusable import UnusableRow
 
 Convention = Callable[[Sequence[dict[str, Any]]], str]  # from calls, each with `name` and `arguments`, to their text
 
@@ -21,8 +22,11 @@ def _hermes(calls: Sequence[dict[str, Any]]) -> str:
 def _lfm(calls: Sequence[dict[str, Any]]) -> str:
     written = []
     for call in calls:
+        if not isinstance(call["arguments"], dict):
+            raise UnusableRow("a tool call whose arguments are not an object")
         pairs = [
-            f"{key}={_json(value) if isinstance(value, str) else value}" for key, value in call["arguments"].items()
+            f"{key}={value if isinstance(value, bool | None) else _json(value)}"
+            for key, value in call["arguments"].items()
         ]
         written.append(f"{call['name']}({', '.join(pairs)})")
     return f"<|tool_call_start|>[{', '.join(written)}]<|tool_call_end|>"

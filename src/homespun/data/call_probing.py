@@ -40,7 +40,7 @@ AWKWARD_CALL = ToolCall(NAME, {STRING_KEY: AWKWARD_STRING, NUMBER_KEY: -1, LIST_
 # The text after the name, with the keys and values of CALL taken out.
 ARGUMENT_PARTS = re.compile(f"(.*?){STRING_KEY}(.*?){STRING}(.*?){NUMBER_KEY}(.*?){NUMBER}", re.DOTALL)
 END_TAG = re.compile(r"\s*<[^<>]+>")
-ID_OR_COUNT = re.compile(r"probeid\d\d|\b\d\b")
+ID_OR_COUNT = re.compile(r"call0000\d|\b\d\b")
 
 # The text for these calls, without any reasoning or stop token. It is empty if the template will not write them.
 Writer = Callable[[Sequence[ToolCall]], str]
@@ -55,7 +55,7 @@ class Found(NamedTuple):
 def in_openai_form(call: ToolCall) -> dict[str, Any]:
     """Each probe has an id of its own, of the only length that Mistral's templates take."""
     number = [CALL, OTHER_CALL, AWKWARD_CALL].index(call)
-    return {"id": f"probeid{number:02}", "type": "function", "function": vars(call)}
+    return {"id": f"call0000{number}", "type": "function", "function": vars(call)}
 
 
 def probe_calls(write: Writer, has_recipient: bool = False) -> CallSyntax:

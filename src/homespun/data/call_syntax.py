@@ -37,7 +37,7 @@ class ToolCall:
 class CallContext(NamedTuple):
     """What a reader of arguments needs to know of the call around them."""
 
-    name: str
+    name: str  # empty until it is known
     schemas: Schemas
     closing: str
     separator: str | None
@@ -201,7 +201,7 @@ class JsonCall:
         given = [value[key] for key in {self.arguments_key, *ARGUMENTS_KEYS} if key in value]
         if len(given) > 1 or not value.keys() <= self._keys or not (given or is_marked):
             raise Malformed("arguments out of place")
-        arguments = given[0] if given else {}
+        arguments = given[0] if given and given[0] is not None else {}
         return _tool_call(
             value.get(self.name_key), parse_literal(arguments) if isinstance(arguments, str) else arguments
         )
@@ -229,8 +229,8 @@ class CallSyntax:
 
     def read(self, stream: TextStream, schemas: Schemas, recipient: str = "") -> Reading[list[ToolCall]]:
         """`recipient` is the tool's name, if the header of the message has given it."""
-        is_nameless = not self.opening and isinstance(self.call, NamedCall)
-        context = CallContext(recipient if is_nameless else "", schemas, self.closing, self.separator)
+        # After gpt-oss's header come only the arguments. Other models name the tool again after an opening.
+        context = CallContext("" if self.opening else recipient, schemas, self.closing, self.separator)
         is_marked = self.is_marked or bool(recipient)
 
         yield from stream.expect(self.opening)
