@@ -16,7 +16,9 @@ export function showComparison(root, [run], signal) {
     if (page.message) return emptyState("No comparison to show", page.message, `homespun compare ${shellWord(run)}`);
     const options = FILTERS.map((name) => [name, `${capitalized(name)} (${whole(page.counts[name] ?? 0)})`]);
     const rows = page.rows.length ? page.rows.map(row) : emptyState("No such rows", "Try another choice above.");
-    return [scores(page), paged(page, choices("Rows to show", "show", options, show), rows)];
+    const [before, after] = page.changed;
+    const legend = show !== "all" && h("p", { class: "note" }, `${after} did ${show} than ${before} on these.`);
+    return [scores(page), paged(page, [choices("Rows to show", "show", options, show), legend], rows)];
   });
 }
 

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { capitalized, count, counted, percent, whole } from "./format.js";
-import { choices, emptyState, figure, pageQuery, paged, table } from "./parts.js";
+import { card, choices, emptyState, figure, pageQuery, paged, table } from "./parts.js";
 import { keepRendered } from "./polling.js";
 import { parameter } from "./route.js";
 
@@ -21,11 +21,16 @@ export function showData(root, [run], signal) {
 
 function content(page, split) {
   const splits = choices("Rows to show", "split", SPLITS, split);
-  if (page.message) {
-    return [h("div", { key: "tools", class: "toolbar" }, splits), emptyState("No rows to show", page.message)];
-  }
-  const legend = h("p", { class: "note" }, h("mark", {}, "Underlined tokens"), " are trained on.");
-  return [summary(page), page.dropped > 0 && droppedRows(page), paged(page, [splits, legend], page.rows.map(row))];
+  const legend =
+    page.kind === "prompts"
+      ? "These are prompts. The run trains on its own answers to them."
+      : [h("mark", {}, "Underlined tokens"), " are trained on."];
+  const rows = page.message ? emptyState("No rows to show", page.message) : page.rows.map(row);
+  return [
+    page.read > 0 && summary(page),
+    Object.keys(page.reasons).length > 0 && droppedRows(page),
+    paged(page, [splits, page.rows.length > 0 && h("p", { class: "note" }, legend)], rows),
+  ];
 }
 
 function summary({ read, dropped, cut, tokens, trained_tokens }) {
@@ -52,11 +57,11 @@ function droppedRows({ reasons, dropped_rows }) {
       "details",
       { key: reason },
       h("summary", {}, h("strong", {}, counted(number, "row")), `: ${reason}`),
-      table(`Rows dropped: ${reason}`, ["File", "Line"], places),
+      table(`Rows: ${reason}`, ["File", "Line"], places),
       listed.length < number && h("p", { class: "note" }, `These are the first ${whole(listed.length)}.`),
     );
   };
-  return h("section", { key: "dropped", class: "card" }, h("h2", {}, "Dropped rows"), Object.entries(reasons).map(ofReason));
+  return card("Rows that were dropped, cut or noted", Object.entries(reasons).map(ofReason));
 }
 
 function row({ number, examples }) {

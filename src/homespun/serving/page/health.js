@@ -20,7 +20,7 @@ export function doctorCard(answers) {
   return card("Doctor", answers.map(ofRun));
 }
 
-function examination({ findings, seconds }) {
+function examination({ findings, seconds, first_step }) {
   const total = Object.values(seconds).reduce((sum, value) => sum + value, 0);
   const phases = Object.entries(seconds)
     .filter(([, value]) => value > SMALLEST_SHARE * total)
@@ -29,6 +29,7 @@ function examination({ findings, seconds }) {
   return [
     findings.length ? findings.map(finding) : h("p", { class: "all-clear" }, "Nothing to report."),
     phases.length > 0 && h("p", { class: "note" }, `Where the time went: ${phases.join(", ")}.`),
+    first_step > 1 && h("p", { class: "note" }, `This covers the steps from ${whole(first_step)} on.`),
   ];
 }
 

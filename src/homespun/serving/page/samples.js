@@ -9,15 +9,9 @@ import { go, numberParameter } from "./route.js";
 
 export function showSamples(root, names, signal) {
   const step = numberParameter("step");
-  const ask = async (run) => [run, await orRefusal(samplesOf(run, step, signal))];
+  // Runs validate at different steps, so each gives its latest samples up to `step`.
+  const ask = async (run) => [run, await orRefusal(get("api/samples", { run, step }, { signal }))];
   keepRendered(root, 3, signal, async () => content(await Promise.all(names.map(ask)), step));
-}
-
-/** Runs validate at different steps, so each gives its latest samples up to `step`, or else its first. */
-async function samplesOf(run, step, signal) {
-  const latest = await get("api/samples", { run }, { signal });
-  if (step === null || !latest.steps.length) return latest;
-  return get("api/samples", { run, step: latest.steps.findLast((own) => own <= step) ?? latest.steps[0] }, { signal });
 }
 
 function content(answers, step) {
@@ -30,7 +24,7 @@ function content(answers, step) {
     return refusals.length ? refusals : emptyState("No samples yet", explanation, '--sample-prompts "Once upon a time"');
   }
 
-  const steps = [...new Set(runs.flatMap(([, answer]) => answer.steps))].sort((a, b) => b - a);
+  const steps = [...new Set(runs.flatMap(([, answer]) => [...answer.steps, step ?? answer.step]))].sort((a, b) => b - a);
   const options = [["", "Latest"], ...steps.map((step) => [String(step), `Step ${whole(step)}`])];
   const stepMenu = menu("Validation", options, String(step ?? ""), (value) => go({ step: value || null }));
   const samples = runs.flatMap(([name, { step, samples }]) => samples.map((sample) => ({ name, step, ...sample })));
