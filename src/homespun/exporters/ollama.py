@@ -1,77 +1,191 @@
-"""Ollama's Modelfile. Ollama needs a Go template, which is worked out from what the model's Jinja template writes."""
+"""Ollama's Modelfile: the prompts of training, the parsing of calls and reasoning, and stops and sampling."""
 
 import json
 import logging
+import re
 from pathlib import Path
+from typing import NamedTuple
 
+from homespun.data.chat_renderer import CALL, QUESTION, TOOLS
 from homespun.data.chat_template import ChatTemplate
 from homespun.data.formats import Chat
+from homespun.data.reasoning import THINK_TAGS
 from homespun.data.unusable import UnusableRow
+from homespun.exporters.gguf_architectures import find_architecture
+from homespun.exporters.ollama_layout import Layout
+from homespun.exporters.ollama_template import go_template
 from homespun.loading.pretrained import Pretrained
 from homespun.storage.files import write_text
 
 log = logging.getLogger(__name__)
 
-PLACEHOLDER = "\ufdd2"  # stands for a message's content; it is a Unicode noncharacter, so no template contains it
+OLLAMA_CONTEXT = 4096  # its default below 24 GB of GPU memory; it cuts a longer chat without a word
+
+# Ollama finds calls with JSON arguments by their opening tag. Other syntaxes need one of its built-in parsers.
+JSON_CALL = re.compile(r'look_up.*\{\s*"key"\s*:', re.DOTALL)
+XML_CALL = "<tool_call>\n<function=look_up>\n<parameter=key>"
+PYTHON_CALL = "<|tool_call_start|>[look_up(key="
 
 
-def write_modelfile(model: Pretrained, folder: Path, gguf_name: str, added_bos: str) -> None:
-    """`added_bos` is what the GGUF file has Ollama put before every prompt."""
+class ChatFormat(NamedTuple):
+    """The Modelfile's instructions of these names. A renderer is built into Ollama, and replaces the template."""
+
+    template: str = ""
+    renderer: str = ""
+    parser: str = ""
+
+
+def write_modelfile(
+    model: Pretrained, folder: Path, gguf_name: str, added_bos: str, adapter: str | None = None
+) -> None:
+    """`added_bos` is what the GGUF file has Ollama put before every prompt. `adapter` names a GGUF file of adapters."""
+    if model.chat:
+        template = ChatTemplate(model.tokenizer, model.stops)
+        chat_format = find_chat_format(template, added_bos, find_architecture(model).name)
+    else:
+        chat_format = ChatFormat("{{ .Prompt }}")
+    stops = _stops(model)
+    options = _options(model)
+
     lines = [f"FROM ./{gguf_name}"]
-    template = _go_template(model, added_bos) if model.chat else "{{ .Prompt }}"
-    if template is None:
+    if adapter:
+        lines.append(f"ADAPTER ./{adapter}")
+    if chat_format.renderer:
+        lines.append(f"RENDERER {chat_format.renderer}")
+    if chat_format.parser:
+        lines.append(f"PARSER {chat_format.parser}")
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops]
+    lines += [f"PARAMETER {name} {value}" for name, value in options.items()]
+    if chat_format.template:
+        lines.append(f'TEMPLATE """{chat_format.template}"""')
+    write_text(folder / "Modelfile", "\n".join(lines) + "\n")
+
+    # `ollama run hf.co/OWNER/NAME` reads these two files of a repository, and not its Modelfile.
+    write_text(folder / "params", json.dumps({"stop": stops} | options, indent=2) + "\n")
+    if chat_format.template:
+        write_text(folder / "template", chat_format.template)
+
+
+def find_chat_format(template: ChatTemplate, added_bos: str, architecture: str) -> ChatFormat:
+    """It warns of every way in which Ollama's prompts or parsing will differ from training."""
+    renderer = template.replies_for(Chat([])).renderer
+    if renderer.thinks_only_if_asked:
+        log.warning(
+            "Ollama turns thinking on by default, and this model's chat template turns it off. Unless it was trained "
+            'to reason, use `ollama run --think=false`, or "think": false in a request.'
+        )
+    if architecture == "gemma4":
+        return _gemma4_format(template)
+
+    call = _trained_call(template)
+    parser, parses_thinking = _built_in_parser(template, call)
+    layout = Layout(template, added_bos, with_tools=bool(parser or JSON_CALL.search(call)))
+    if "end" not in layout.between:  # not even one prompt has the form of a table
         log.warning(
             "The chat template cannot be converted for Ollama, so the Modelfile has no TEMPLATE. "
             "Check that Ollama takes the template from the GGUF file."
         )
+        return ChatFormat()
+
+    _warn_of_differences(layout, has_tools=bool(call) or _writes_tools(template))
+    if not layout.tools:
+        return ChatFormat(go_template(layout, renderer.marks, call_tag=""))
+    if not parser:
+        return ChatFormat(go_template(layout, renderer.marks, _call_tag(call)))
+    if renderer.marks and not parses_thinking:
+        log.warning("Ollama's parser for this model's tool calls leaves any reasoning in the answer, with its tags.")
+    return ChatFormat(go_template(layout, renderer.marks if parses_thinking else None, call_tag=""), parser=parser)
+
+
+def _gemma4_format(template: ChatTemplate) -> ChatFormat:
+    """Ollama ignores a TEMPLATE here. Left alone, it would choose between its two renderers by the model's name."""
+    prompt = template.render_prompt(Chat([QUESTION]))
+    if "<|turn>user\n" in prompt:
+        log.warning(
+            "For Gemma 4, Ollama writes prompts with its own copy of Google's chat template. "
+            "They differ from training where this model's template differs from that."
+        )
     else:
-        lines.append(f'TEMPLATE """{template}"""')
+        log.warning(
+            "For Gemma 4, Ollama always writes prompts with Google's chat template, and this model was trained with "
+            'another. Run it in llama.cpp, or send Ollama finished prompts with "raw": true.'
+        )
+    closes_empty_thought = prompt.endswith("<channel|>")
+    return ChatFormat(renderer="gemma4-large" if closes_empty_thought else "gemma4-small", parser="gemma4")
+
+
+def _trained_call(template: ChatTemplate) -> str:
+    """What the model is trained to write for a call, or nothing if the template has no calls."""
+    chat = Chat([QUESTION, CALL], TOOLS)
+    replies = template.replies_for(chat)
+    try:
+        return replies.marks.without_empty_thought(replies.exchange(chat).reply).strip()
+    except UnusableRow:
+        return ""
+
+
+def _writes_tools(template: ChatTemplate) -> bool:
+    chat = Chat([QUESTION], TOOLS)
+    return "look_up" in template.replies_for(chat).renderer.try_render(chat, add_generation_prompt=True)
+
+
+def _built_in_parser(template: ChatTemplate, call: str) -> tuple[str, bool]:
+    """Its name, if the calls need one, and whether it parses reasoning too.
+
+    Those that do take an answer to start inside a thought, so they suit only a template whose prompt opens one.
+    """
+    renderer = template.replies_for(Chat([])).renderer
+    switch = renderer.thinking_switch
+    chat = Chat([QUESTION], template_kwargs={switch.variable: switch.on} if switch else None)
+    opens_thought = THINK_TAGS.is_open(renderer.try_render(chat, add_generation_prompt=True))
+    if call.startswith(XML_CALL):
+        return "qwen3.5" if opens_thought else "qwen3-coder", opens_thought
+    if call.startswith(PYTHON_CALL):
+        return "lfm2-thinking" if opens_thought else "lfm2", opens_thought
+    return "", False
+
+
+def _call_tag(call: str) -> str:
+    """The text before a call's name or JSON. It stands outside Go's strings, so it ends before any quote or brace."""
+    tag = re.split(r'look_up|[{"\n]', call)[0].strip()
+    return tag if tag.isprintable() else ""
+
+
+def _warn_of_differences(layout: Layout, has_tools: bool) -> None:
+    differences = list(layout.differences)
+    if layout.tools and not layout.tools.is_exact:
+        differences.append("a tool or an earlier call with quotes, line breaks, accents or nested values")
+    if differences:
+        log.warning("Ollama's prompt will differ from training's for %s.", "; ".join(differences))
+    if "system" not in layout.opening + layout.before_question:
+        log.warning("The chat template has no place for a system prompt, so Ollama will leave one out.")
+    if layout.tools:
+        log.warning(
+            "With tools, Ollama's prompt can differ from training's in their schemas: it drops keys such as `default`, "
+            "and sorts the parameters that are not required."
+        )
+    elif has_tools:
+        log.warning("Ollama cannot write or parse tool calls as this chat template does, so it will refuse tools.")
+
+
+def _stops(model: Pretrained) -> list[str]:
+    """A Modelfile has no escapes: a value runs from its first quote to the one that ends its line."""
+    stops = []
     for stop_id in sorted(model.stops):
         stop = model.tokenizer.decode([stop_id], special=True)
-        lines.append(f"PARAMETER stop {_go_string(stop)}")
-    write_text(folder / "Modelfile", "\n".join(lines) + "\n")
+        if stop and stop.isprintable() and not stop.startswith('"'):
+            stops.append(stop)
+        else:
+            log.warning("A Modelfile cannot hold the stop token %r, so Ollama may not stop there.", stop)
+    return stops
 
 
-def _go_template(model: Pretrained, added_bos: str) -> str | None:
-    """None unless the model's template writes the same text around every earlier user message and answer.
-
-    What follows the last user message may differ. Qwen3.5 and Gemma 4 open or close their reasoning only there.
-    """
-    template = ChatTemplate(model.tokenizer)
-
-    def text_around(roles: list[str]) -> list[str]:
-        """The text before, between and after messages with these roles, without the BOS, which Ollama adds itself."""
-        chat = Chat([{"role": role, "content": PLACEHOLDER} for role in roles])
-        try:
-            return template.render_prompt(chat).removeprefix(added_bos).split(PLACEHOLDER)
-        except UnusableRow:
-            return []
-
-    one_turn = text_around(["user"])
-    three_turns = text_around(["user", "assistant", "user", "assistant", "user"])
-    if len(one_turn) != 2 or len(three_turns) != 6:
-        return None
-    before_user, end = one_turn
-    before_answer, after_answer = three_turns[1:3]
-    if three_turns != [before_user, before_answer, after_answer, before_answer, after_answer, end]:
-        return None
-
-    start = _go_literal(before_user)
-    with_system = text_around(["system", "user"])
-    if len(with_system) == 3 and with_system[2] == end:
-        system = _go_literal(with_system[0]) + "{{ .System }}" + _go_literal(with_system[1])
-        start = "{{ if .System }}" + system + "{{ else }}" + start + "{{ end }}"
-    user = '{{ if eq .Role "user" }}{{ .Content }}'
-    answer = (
-        '{{ else if eq .Role "assistant" }}' + _go_literal(before_answer) + "{{ .Content }}" + _go_literal(after_answer)
-    )
-    return start + "{{ range .Messages }}" + user + answer + "{{ end }}{{ end }}" + _go_literal(end)
-
-
-def _go_literal(text: str) -> str:
-    """A template action that writes `text`, whatever braces or quotes are in it."""
-    return "{{ " + _go_string(text) + " }}"
-
-
-def _go_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)  # a JSON string is a Go string too
+def _options(model: Pretrained) -> dict[str, int]:
+    # Ollama penalizes repeated tokens by default, which bends a taught answer that repeats itself, as JSON does.
+    options = {"repeat_penalty": 1}
+    rope = model.model_spec.config.attentions[0].rope
+    if rope and rope.scaling and rope.scaling.kind == "longrope" and model.seq_len <= rope.scaling.original_context:
+        options["num_ctx"] = rope.scaling.original_context  # with more, Ollama would take the long factors
+    elif model.seq_len > OLLAMA_CONTEXT:
+        options["num_ctx"] = model.seq_len
+    return options
