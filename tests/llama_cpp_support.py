@@ -15,6 +15,10 @@ import transformers
 from chat_support import write_model
 from family_support import randomize, tiny_config
 
+from homespun.data.chat_template import ChatTemplate
+from homespun.data.formats import Chat
+from homespun.loading.sources import open_model
+
 EXACT = ["-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--fit", "off"]
 # What sets the tiny models apart from the published ones, where llama.cpp has only the published kind.
 AS_PUBLISHED = {
@@ -108,14 +112,10 @@ def logits_in_llama_cpp(folder, prompt, context=256, adapter=None):
 
 
 def prompt_from_modelfile(folder, messages):
-    """What Ollama makes of these messages, by the order of the literals in the template that Homespun writes."""
-    literals = [json.loads(text) for text in re.findall(r'{{ (".*?") }}', (folder / "Modelfile").read_text())]
-    *around_system, prompt, before_answer, after_answer, end = literals
-    for message in messages:
-        if message["role"] == "system":
-            prompt = message["content"].join(around_system)
-        elif message["role"] == "user":
-            prompt += message["content"]
-        else:
-            prompt += before_answer + message["content"] + after_answer
-    return prompt + end
+    """The chat's prompt, put together from the texts in the Modelfile's template. Its first may leave out the BOS."""
+    go_template = (folder / "template").read_text()
+    texts = [json.loads(text) for text in re.findall(r'{{- (".*") }}$', go_template, re.MULTILINE)]
+    prompt = ChatTemplate(open_model("base").tokenizer).render_prompt(Chat(messages))
+    opening, *others = re.split("|".join(re.escape(message["content"].strip()) for message in messages), prompt)
+    assert {text.strip() for text in others} <= {text.strip() for text in texts}
+    return max((text for text in texts if opening.endswith(text)), key=len) + prompt.removeprefix(opening)

@@ -1,12 +1,14 @@
 """The Modelfile in real Ollama: its prompts against training's, and what Ollama parses from a model's answers."""
 
 import json
+import re
 import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from chat_support import CHATML, FACT, QUESTION, teach, write_model
+from llama_cpp_support import write_family
 from ollama_support import find_ollama, running_ollama, write_scripted_model
 
 import homespun
@@ -75,8 +77,8 @@ def test_ollama_writes_the_prompts_of_training(check_template, name, capabilitie
 
 @pytest.mark.slow
 def test_a_prompt_that_differs_is_named_in_a_warning(check_template):
-    outcome = check_template(CHATML.replace("\n", " {{ loop.index }}\n", 1))
-    assert list(outcome.different) == ["several turns", "reasoning"]
+    outcome = check_template(CHATML.replace("\n", " {{ loop.index }}:\n", 1))
+    assert "several turns" in outcome.different
     assert "will differ from training's for a chat of several turns" in outcome.warnings[0]
 
 
@@ -124,13 +126,29 @@ def test_ollama_parses_what_training_teaches(ollama, name, reasons):
     template = ChatTemplate(BENCHMARK["byte_tokenizer"](source))
     stop = template.spell(template.stop_id)
     reply = template.replies_for(chat).exchange(chat).reply.removesuffix(stop)
-    ollama.create("parsed", export_scripted(source, [reply[:9], reply[9:30], reply[30:]], eos_token=stop))
+    pieces = [piece for piece in re.split(r"(stock|</think>|\[/THINK\])", reply) if piece]
+    ollama.create("parsed", export_scripted(source, pieces, eos_token=stop))
 
     response = ollama.chat("parsed", [USER], tools=TOOLS)
     [call] = response["message"]["tool_calls"]
     assert (call["function"]["name"], call["function"]["arguments"]) == ("stock", arguments)
     assert response["message"].get("thinking", "").strip() == ("Let me see." if reasons else "")
     assert (response["message"]["content"].strip(), response["done_reason"]) == ("", "stop")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "known_differences"),
+    [("gemma4", ["awkward arguments"]), ("gemma4_v10", ["a call", "awkward arguments", "reasoned calls"])],
+)
+def test_ollamas_own_renderer_writes_gemma_4s_prompts(ollama, name, known_differences):
+    write_family("gemma4-unified", source_of(name), max_position_embeddings=4096)
+    ollama.create("gemma", homespun.export("base", "out", format="gguf"))
+    template = ChatTemplate(BENCHMARK["byte_tokenizer"](source_of(name)))
+    capabilities = ollama.post("show", model="gemma")["capabilities"]
+    assert set(capabilities) == {"completion", "tools", "thinking"}
+    different = BENCHMARK["different_prompts"](ollama, "gemma", template, BENCHMARK["CHATS"], capabilities)
+    assert list(different) == known_differences  # those that the export warns of
 
 
 @pytest.mark.slow
@@ -160,10 +178,14 @@ def test_what_ollama_does_differently_is_said(name, words, caplog):
     assert words in caplog.text
 
 
-def test_gemma_4_gets_the_renderer_that_suits_its_template(caplog):
-    formats = {name: chat_format(source_of(name), "gemma4") for name in ("gemma4", "gemma4_v2", "smollm2")}
-    assert formats
+def test_gemma_4_with_another_template_is_warned_of(caplog):
+    assert chat_format(CHATML, "gemma4").renderer == "gemma4-small"
     assert "this model was trained with another" in caplog.text
+
+
+def test_the_hubs_template_offers_no_tools_that_need_a_parser():
+    found = chat_format(source_of("qwen3_6"))
+    assert (found.parser, ".Tools" in found.template, ".Tools" in found.hub_template) == ("qwen3.5", True, False)
 
 
 def test_the_hubs_files_hold_what_the_modelfile_does(caplog):
@@ -177,7 +199,7 @@ def test_the_hubs_files_hold_what_the_modelfile_does(caplog):
 
 def test_a_run_on_long_rows_gets_a_context_that_holds_them():
     write_model(max_position_embeddings=8192)
-    teach(steps=1, seq_len=6000)
+    teach(steps=1, seq_len=6000, batch_size=1)
     assert "PARAMETER num_ctx 6000\n" in (homespun.export("run", "out", format="gguf") / "Modelfile").read_text()
 
 

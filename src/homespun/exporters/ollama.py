@@ -33,6 +33,7 @@ class ChatFormat(NamedTuple):
     template: str = ""
     renderer: str = ""
     parser: str = ""
+    hub_template: str = ""  # for a model that Ollama pulls from the hub, which can have no renderer or parser
 
 
 def write_modelfile(
@@ -43,7 +44,7 @@ def write_modelfile(
         template = ChatTemplate(model.tokenizer, model.stops)
         chat_format = find_chat_format(template, added_bos, find_architecture(model).name)
     else:
-        chat_format = ChatFormat("{{ .Prompt }}")
+        chat_format = ChatFormat(template="{{ .Prompt }}", hub_template="{{ .Prompt }}")
     stops = _stops(model)
     options = _options(model)
 
@@ -62,8 +63,8 @@ def write_modelfile(
 
     # `ollama run hf.co/OWNER/NAME` reads these two files of a repository, and not its Modelfile.
     write_text(folder / "params", json.dumps({"stop": stops} | options, indent=2) + "\n")
-    if chat_format.template:
-        write_text(folder / "template", chat_format.template)
+    if chat_format.hub_template:
+        write_text(folder / "template", chat_format.hub_template)
 
 
 def find_chat_format(template: ChatTemplate, added_bos: str, architecture: str) -> ChatFormat:
@@ -74,36 +75,39 @@ def find_chat_format(template: ChatTemplate, added_bos: str, architecture: str) 
             "Ollama turns thinking on by default, and this model's chat template turns it off. Unless it was trained "
             'to reason, use `ollama run --think=false`, or "think": false in a request.'
         )
+    text_layout = Layout(template, added_bos, with_tools=False)
+    text_template = go_template(text_layout, renderer.marks, call_tag="") if text_layout.has_prompts else ""
     if architecture == "gemma4":
-        return _gemma4_format(template)
-
-    call = _trained_call(template)
-    parser, parses_thinking = _built_in_parser(template, call)
-    layout = Layout(template, added_bos, with_tools=bool(parser or JSON_CALL.search(call)))
-    if "end" not in layout.between:  # not even one prompt has the form of a table
+        return ChatFormat(renderer=_gemma4_renderer(template), parser="gemma4", hub_template=text_template)
+    if not text_template:
         log.warning(
             "The chat template cannot be converted for Ollama, so the Modelfile has no TEMPLATE. "
             "Check that Ollama takes the template from the GGUF file."
         )
         return ChatFormat()
 
+    call = _trained_call(template)
+    parser, parses_thinking = _built_in_parser(template, call)
+    layout = Layout(template, added_bos, with_tools=True) if parser or JSON_CALL.search(call) else text_layout
     _warn_of_differences(layout, has_tools=bool(call) or _writes_tools(template))
     if not layout.tools:
-        return ChatFormat(go_template(layout, renderer.marks, call_tag=""))
+        return ChatFormat(template=text_template, hub_template=text_template)
     if not parser:
-        return ChatFormat(go_template(layout, renderer.marks, _call_tag(call)))
+        tool_template = go_template(layout, renderer.marks, _call_tag(call))
+        return ChatFormat(template=tool_template, hub_template=tool_template)
     if renderer.marks and not parses_thinking:
         log.warning("Ollama's parser for this model's tool calls leaves any reasoning in the answer, with its tags.")
-    return ChatFormat(go_template(layout, renderer.marks if parses_thinking else None, call_tag=""), parser=parser)
+    tool_template = go_template(layout, renderer.marks if parses_thinking else None, call_tag="")
+    return ChatFormat(template=tool_template, parser=parser, hub_template=text_template)
 
 
-def _gemma4_format(template: ChatTemplate) -> ChatFormat:
+def _gemma4_renderer(template: ChatTemplate) -> str:
     """Ollama ignores a TEMPLATE here. Left alone, it would choose between its two renderers by the model's name."""
-    prompt = template.render_prompt(Chat([QUESTION]))
+    prompt = template.replies_for(Chat([])).renderer.try_render(Chat([QUESTION]), add_generation_prompt=True)
     if "<|turn>user\n" in prompt:
         log.warning(
-            "For Gemma 4, Ollama writes prompts with its own copy of Google's chat template. "
-            "They differ from training where this model's template differs from that."
+            "For Gemma 4, Ollama writes prompts with its own copy of Google's chat template. Unlike newer versions of "
+            "that, it opens no thought after a tool's result, and it writes a null argument as <nil>."
         )
     else:
         log.warning(
@@ -111,7 +115,7 @@ def _gemma4_format(template: ChatTemplate) -> ChatFormat:
             'another. Run it in llama.cpp, or send Ollama finished prompts with "raw": true.'
         )
     closes_empty_thought = prompt.endswith("<channel|>")
-    return ChatFormat(renderer="gemma4-large" if closes_empty_thought else "gemma4-small", parser="gemma4")
+    return "gemma4-large" if closes_empty_thought else "gemma4-small"
 
 
 def _trained_call(template: ChatTemplate) -> str:

@@ -71,6 +71,11 @@ class Layout:
             if not all(fits):
                 self.differences.append(situation)
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any prompt at all has the form of a table."""
+        return "end" in self.between
+
     def stripped(self, kind: str) -> tuple[str, str]:
         """The characters that the template strips from the start and from the end of this kind of field."""
         shape, index = {
