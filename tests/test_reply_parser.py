@@ -48,6 +48,7 @@ def with_calls(call, before="", after="", between=""):
 OWN_TEMPLATES = {
     "plain": PLAIN_TEMPLATE,
     "asks-for-tags": "{{ 'Call these within <tool_call> tags: ' if tools }}" + LIST_TOOLS + CHATML,
+    "xml-tools": "{{ 'Call these within <tool_call> tags: ' ~ xml_tools if xml_tools }}" + CHATML,
     "ids": with_calls("<|id|>{{ c.id }}<|name|>{{ c.function.name }}<|args|>{{ c.function.arguments | tojson }}"),
     "id-after-name": with_calls("[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments }}"),
     "name-as-key": with_calls('{"{{ c.function.name }}": {{ c.function.arguments }}}', "<use>[", "]</use>", ", "),
@@ -291,7 +292,7 @@ def test_an_opening_that_cannot_be_written_is_refused():
     ("source", "reason"),
     [
         (CHATML, "has no place for tools"),
-        (LIST_TOOLS + CHATML, "leaves out tool calls"),
+        (LIST_TOOLS + CHATML, "cannot write a tool call"),
         (OWN_TEMPLATES["ids"].removeprefix(LIST_TOOLS), "does not show tools"),
         (
             with_calls("<do>{{ c.function.name }} {{ c.function.arguments.values() | join(' ') }}"),
@@ -321,6 +322,10 @@ def test_tools_and_calls_reach_a_template_that_would_leave_them_out():
     assert prompt.startswith(f"<|system|><|tool|>{json.dumps([TOOLS[-1]['function']])}<|/tool|><|end|>")
     assert f"<|assistant|><|tool_call|>[{NOW_JSON}]<|/tool_call|><|end|>" in prompt
     assert "assistant\n<|tool_call_start|>[now()]<|tool_call_end|>" in lfm.render_prompt(reply_syntax(lfm).adapt(chat))
+    smol = template_of("xml-tools")
+    assert smol.render_prompt(reply_syntax(smol).adapt(chat)).startswith(
+        f"Call these within <tool_call> tags: {chat.tools}"
+    )
     assert reply_syntax(template_of("qwen3")).adapt(chat) == chat
 
 

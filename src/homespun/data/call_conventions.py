@@ -1,4 +1,4 @@
-"""Models whose templates list tools but leave out calls, so that a client has to spell those out as the model does."""
+"""Models whose templates expect tools in a place of their own, or leave it to the client to spell out calls."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -56,11 +56,17 @@ def with_calls_in_content(message: Message, convention: Convention) -> Message:
     return others | {"content": (message["content"] or "") + convention(calls)}
 
 
-def with_tools_in_system_message(chat: Chat) -> Chat:
+def _with_tools_in_system_message(chat: Chat) -> Chat:
     """Phi-4-mini's template reads the tools from there, as JSON text."""
-    if not chat.tools:
-        return chat
     messages = list(chat.messages)
     system = messages.pop(0) if messages[0]["role"] == "system" else {"role": "system", "content": ""}
-    functions = [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in chat.tools]
+    functions = [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in chat.tools or ()]
     return chat._replace(messages=[system | {"tools": _json(functions)}, *messages], tools=None)
+
+
+def _with_xml_tools(chat: Chat) -> Chat:
+    """SmolLM3's template reads the tools from this variable."""
+    return chat._replace(template_kwargs={"xml_tools": chat.tools} | (chat.template_kwargs or {}), tools=None)
+
+
+TOOL_PLACEMENTS = (_with_tools_in_system_message, _with_xml_tools)

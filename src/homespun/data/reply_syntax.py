@@ -6,16 +6,16 @@ template of the user's own does not have.
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from homespun.data import call_probing
 from homespun.data.call_conventions import (
+    TOOL_PLACEMENTS,
     Convention,
     find_convention,
     with_calls_in_content,
-    with_tools_in_system_message,
 )
 from homespun.data.call_probing import CALL, NAME, OTHER_CALL, OTHER_NAME, SCHEMA
 from homespun.data.call_syntax import NAME_CHARACTER, CallSyntax, JsonCall, ToolCall
@@ -37,7 +37,7 @@ TOOLS = [
 
 @dataclass(frozen=True)
 class CallOpening:
-    """The start of the template's reply for a call to the tool NAME."""
+    """The start of the template's reply for a call to the probe's tool, whose name is NAME."""
 
     prompt: str = ""  # after which it wrote that
     empty_thought: str = ""
@@ -56,8 +56,8 @@ class ReplySyntax:
     example_calls: str = ""  # text with every marker of a call in it
     opening: CallOpening = CallOpening()
     tools_problem: str | None = "has no place for tools"
-    convention: Convention | None = None
-    has_tools_in_system_message: bool = False
+    convention: Convention | None = None  # for a template that leaves out calls
+    place_tools: Callable[[Chat], Chat] | None = None  # for one that does not read `tools`
 
     @property
     def has_tools(self) -> bool:
@@ -70,8 +70,8 @@ class ReplySyntax:
 
     def adapt(self, chat: Chat) -> Chat:
         """The chat with its tools and calls where the template will not leave them out. Escape it first."""
-        if self.has_tools_in_system_message:
-            chat = with_tools_in_system_message(chat)
+        if self.place_tools and chat.tools:
+            chat = self.place_tools(chat)
         if self.convention:
             chat = chat._replace(messages=[with_calls_in_content(one, self.convention) for one in chat.messages])
         return chat
@@ -131,10 +131,11 @@ def _probe_tools(template: ChatTemplate, syntax: ReplySyntax) -> ReplySyntax:
     """Calls are read even where tools are not listed, as a run's system prompt may have done that."""
     question = Chat([QUESTION], TOOLS)
     renderer = template.replies_for(question).renderer
-    if NAME not in renderer.try_render(question, add_generation_prompt=True):
-        prompt = renderer.try_render(with_tools_in_system_message(question), add_generation_prompt=True)
-        syntax = replace(syntax, has_tools_in_system_message=NAME in prompt)
-    prompt = renderer.try_render(syntax.adapt(question), add_generation_prompt=True)
+    for place_tools in (None, *TOOL_PLACEMENTS):
+        prompt = renderer.try_render(place_tools(question) if place_tools else question, add_generation_prompt=True)
+        if NAME in prompt:
+            syntax = replace(syntax, place_tools=place_tools)
+            break
     lists_tools = NAME in prompt
 
     def write(calls: Sequence[ToolCall], content: str = "") -> Written:
@@ -147,7 +148,7 @@ def _probe_tools(template: ChatTemplate, syntax: ReplySyntax) -> ReplySyntax:
     try:
         own = call_probing.probe_calls(lambda calls: _calls_of(write(calls).reply, syntax), bool(syntax.channels))
     except Malformed:
-        problem = "writes tool calls in a way that cannot be read back" if written.reply else "leaves out tool calls"
+        problem = "writes tool calls in a way that cannot be read back" if written.reply else "cannot write a tool call"
         return replace(syntax, tools_problem=problem) if lists_tools else syntax
 
     writes_text_first = NAME in write([CALL], ANSWER).reply.partition(ANSWER)[2]
@@ -167,9 +168,8 @@ def _with_variants(own: CallSyntax, template: ChatTemplate) -> tuple[CallSyntax,
     """What published models write, though their templates do not."""
     if own.closing == "<|/tool_call|>":  # Phi-4-mini
         return own, replace(own, opening="functools", closing="", follows_text=False)
-    if (
-        not own.opening and isinstance(own.call, JsonCall) and "<|python_tag|>" in template.tokenizer.specials
-    ):  # Llama 3
+    is_bare_json = not own.opening and isinstance(own.call, JsonCall)
+    if is_bare_json and "<|python_tag|>" in template.tokenizer.specials:  # Llama 3
         bare = replace(own, trailers=(*own.trailers, ";"))
         return replace(bare, opening="<|python_tag|>", follows_text=True), bare
     return (own,)

@@ -83,7 +83,7 @@ def _calls_in(raw: str, syntax: ReplySyntax, tools: Sequence[Any]) -> Iterator[d
 
 
 def _writes_calls_of(text: str, row: PromptRow, template: ChatTemplate) -> bool:
-    """Where a template's syntax cannot be parsed, the text is compared with what they write for the reference."""
+    """Where a template's syntax cannot be parsed, the text is compared with what it writes for the reference."""
     assert row.reference
     ignored = re.compile("|".join([*map(re.escape, template.tokenizer.specials), r"\s"]))
     for message in (row.reference, row.reference | {"content": ""}):
