@@ -89,23 +89,36 @@ def test_how_the_file_arrives_makes_no_difference(folder):
         written += size
         assert not followed.is_outdated()
         followed.update()
+        followed.points(950, 1010, 64)
 
     whole = read(folder)
-    for first, last in [(0, 2000), (950, 1010)]:
+    for first, last in [(0, 2000), (950, 1010), (1950, 2010)]:
         for name, line in whole.points(first, last, 64).items():
             np.testing.assert_allclose(followed.points(first, last, 64)[name].array.tolist(), line.array.tolist())
     assert followed.sample_steps == list(range(100, 2001, 100))
     assert all(followed.validation(step)["samples"] == {"Who?": f"at {step}"} for step in followed.sample_steps)
 
 
+def test_a_range_that_is_still_being_trained_fills_up(folder):
+    append(folder.metrics, rows(1, 3000))
+    followed = read(folder)
+    for last in range(3010, 3200, 10):  # this passes the end of a block
+        append(folder.metrics, rows(last - 9, last))
+        followed.update()
+        loss = followed.points(2990, 4000, 64)["loss"].array
+        assert (loss["weight"].sum(), loss["step"][-1]) == (last - 2989, last)
+
+
 def test_only_what_was_appended_is_parsed(folder, monkeypatch):
     append(folder.metrics, rows(1, 2000))
     followed = read(folder)
+    followed.points(500, 600, 32)
     parsed = []
     monkeypatch.setattr(history, "parse_columns", lambda block: parsed.append(block) or columns.parse_columns(block))
     append(folder.metrics, rows(2001, 2003))
     followed.update()
     followed.points(0, 10**9, 32)
+    followed.points(500, 600, 32)
     assert parsed == [text_of(rows(2001, 2003))]
 
 

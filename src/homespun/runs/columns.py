@@ -12,6 +12,7 @@ Columns = dict[str, Array]  # of floats, with NaN where a row has no such number
 
 DEVICE_KEYS = ("device_tokens", "device_seconds")  # whose columns are (rows, processes), for the most that a row has
 HAS_SAMPLES = "samples"  # this column is 1 in the rows that have some
+NUMBER_TYPES = {"int32": np.int32, "int64": np.int64, "double": np.float64}  # by Arrow's names
 MIN_BYTES_FOR_ARROW = 2**18  # less is parsed in milliseconds, without the memory that importing pyarrow takes
 
 
@@ -34,15 +35,28 @@ def _parse_with_arrow(block: bytes) -> Columns | None:
         for name, chunks in zip(table.column_names, table.columns, strict=True):
             column = chunks.combine_chunks()
             if name == HAS_SAMPLES:
-                columns[name] = np.where(column.is_valid().to_numpy(zero_copy_only=False), 1.0, np.nan)
+                columns[name] = np.where(_is_valid(column), 1.0, np.nan)
             elif name in DEVICE_KEYS:
-                lengths = np.diff(column.offsets.to_numpy())
-                columns[name] = _padded(lengths, column.flatten().to_numpy(zero_copy_only=False))
-            elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-                columns[name] = column.to_numpy(zero_copy_only=False).astype(float)
-    except (pa.ArrowException, ValueError, AttributeError):
+                columns[name] = _padded(np.diff(_floats(column.offsets)), _floats(column.values))
+            elif str(column.type) in NUMBER_TYPES:
+                columns[name] = _floats(column)
+    except (pa.ArrowException, ValueError, KeyError, AttributeError):
         return None
     return columns if "step" in columns and np.isfinite(columns["step"]).all() else None
+
+
+def _floats(column: Any) -> Array:
+    """From an Arrow array's buffers. Its `to_numpy` would import pandas, where that is installed."""
+    values = np.frombuffer(column.buffers()[1], NUMBER_TYPES[str(column.type)], column.offset + len(column))
+    return np.where(_is_valid(column), values[column.offset :], np.nan)
+
+
+def _is_valid(column: Any) -> Array:
+    """Arrow has a bit for each value, unless none is null, or all are."""
+    if column.null_count in (0, len(column)):
+        return np.full(len(column), column.null_count == 0)
+    bits = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
+    return bits[column.offset : column.offset + len(column)].astype(bool)
 
 
 def _parse_each_line(block: bytes) -> Columns:
@@ -67,6 +81,6 @@ def _number(value: Any) -> float:
 
 def _padded(lengths: Array, values: Array) -> Array:
     """Lists of these lengths, whose values lie end to end, as the rows of one array."""
-    padded = np.full((len(lengths), lengths.max()), np.nan)
-    padded[np.arange(lengths.max()) < lengths[:, None]] = values
+    padded = np.full((len(lengths), int(lengths.max())), np.nan)
+    padded[np.arange(padded.shape[1]) < lengths[:, None]] = values
     return padded

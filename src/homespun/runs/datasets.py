@@ -79,8 +79,9 @@ class StoredDataset:
 
     def is_cached(self) -> bool:
         current_format = text.CACHE_FORMAT if self.kind == "text" else chat.CACHE_FORMAT
-        is_a_name = self.entry.isalnum()  # a run folder may come from anywhere, and must not lead out of the cache
-        return is_a_name and self.cache_format == current_format and is_intact(self.folder, quick=True)
+        # A run folder may come from anywhere. It must not lead out of the cache, nor have bytes read as pointers.
+        is_sound = self.entry.isalnum() and self.dtype in ("", "<u2", "<u4")
+        return is_sound and self.cache_format == current_format and is_intact(self.folder, quick=True)
 
     def read(self, first: int, count: int) -> list[list[PreviewRow]]:
         """The examples of each of these rows. A pair has two."""

@@ -45,6 +45,16 @@ class DeviceTotals:
     compute_seconds: Array
 
 
+@dataclass
+class _Zoom:
+    """The points of a range of steps, from the file's lines before `offset`."""
+
+    first: float
+    last: float
+    lines: dict[str, Points]
+    offset: int = 0
+
+
 class History:
     """Once `is_outdated`, it takes nothing more, and a new one must be made."""
 
@@ -58,6 +68,7 @@ class History:
         self.validation_steps: tuple[int, int] | None = None  # the first and the latest
         self._tail = Tail(folder.metrics)
         self._marks: list[Mark] = []
+        self._zoom: _Zoom | None = None
 
     @property
     def bytes_read(self) -> int:
@@ -79,11 +90,8 @@ class History:
         lines = {name: line.between(first, last) for name, line in self.lines.items()}
         coarse = [name for name, line in lines.items() if line.width > 1 and len(line.array) <= count / 2]
         if coarse:
-            lines |= {name: Points() for name in coarse}
-            for mark, block in self._read_again(first, last):
-                for name, points in _points_of(parse_columns(block), mark.tokens, mark.seconds).items():
-                    if name in coarse:
-                        lines[name].add(Points(points).between(first, last).array)
+            detail = self._detail(first, last)
+            lines |= {name: detail.get(name, Points()) for name in coarse}
         return {name: line.at_most(count) for name, line in lines.items()}
 
     def validation(self, step: int) -> Record:
@@ -94,12 +102,29 @@ class History:
                     return record
         return {}
 
+    def _detail(self, first: float, last: float) -> dict[str, Points]:
+        """A page that is zoomed in asks for the same steps at every poll, so what was read for it is kept."""
+        if self._zoom is None or (self._zoom.first, self._zoom.last) != (first, last):
+            self._zoom = _Zoom(first, last, defaultdict(Points))
+        zoom = self._zoom
+        unfinished: dict[str, Array] = {}
+        for mark, block in self._read_again(first, last, zoom.offset):
+            points = _points_of(parse_columns(block), mark.tokens, mark.seconds)
+            points = {name: Points(array).between(first, last).array for name, array in points.items()}
+            if mark is self._marks[-1]:  # the run may still add to this block
+                unfinished = points
+                continue
+            for name, array in points.items():
+                zoom.lines[name] = zoom.lines[name].extended(array)
+            zoom.offset = mark.offset + len(block)
+        return zoom.lines | {name: zoom.lines[name].extended(array) for name, array in unfinished.items()}
+
     def _add(self, offset: int, columns: Columns) -> None:
         steps = columns["step"]
         if not self._marks or offset - self._marks[-1].offset >= BLOCK_BYTES / 2:
             self._marks.append(Mark(offset, steps[0], self.tokens, self.seconds))
         for name, points in _points_of(columns, self.tokens, self.seconds).items():
-            self.lines[name].add(points)
+            self.lines[name] = self.lines[name].extended(points)
         self.tokens += _amounts(columns, "tokens").sum()
         self.seconds += _amounts(columns, "seconds").sum() + _amounts(columns, "val_seconds").sum()
 
@@ -120,13 +145,14 @@ class History:
         stretch.tokens += totals.tokens
         stretch.compute_seconds += totals.compute_seconds
 
-    def _read_again(self, first: float, last: float) -> Iterator[tuple[Mark, bytes]]:
+    def _read_again(self, first: float, last: float, from_offset: int = 0) -> Iterator[tuple[Mark, bytes]]:
         """The blocks that hold the rows of these steps. A step's row and its validation's may lie in two."""
         steps = [mark.step for mark in self._marks]
         ends = [*(mark.offset for mark in self._marks[1:]), self._tail.offset]
         for index in range(max(bisect.bisect_left(steps, first) - 1, 0), bisect.bisect_right(steps, last)):
             mark = self._marks[index]
-            yield mark, read_lines(self._tail.path, mark.offset, ends[index] - mark.offset)
+            if mark.offset >= from_offset:
+                yield mark, read_lines(self._tail.path, mark.offset, ends[index] - mark.offset)
 
 
 def _has(columns: Columns, name: str) -> Array:

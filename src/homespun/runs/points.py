@@ -15,9 +15,8 @@ class Points:
         self.array = np.empty(0, POINT) if array is None else array
         self.width = width  # the steps that share a point: a power of 2, so that points stay put as the run grows
 
-    def add(self, points: Array) -> None:
-        joined = Points(_merged(np.concatenate([self.array, points]), self.width), self.width).at_most(MAX_POINTS)
-        self.array, self.width = joined.array, joined.width
+    def extended(self, points: Array) -> "Points":
+        return Points(_merged(np.concatenate([self.array, points]), self.width), self.width).at_most(MAX_POINTS)
 
     def between(self, first: float, last: float) -> "Points":
         """Those that stand for any of these steps."""

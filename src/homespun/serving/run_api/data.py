@@ -105,7 +105,7 @@ def _example(row: PreviewRow, tokenizer: Tokenizer) -> DataExample:
 def _not_cached(folder: RunFolder) -> str:
     return (
         "The run's tokens are not in this machine's cache, and the page never tokenizes. "
-        f"If the data has not changed, this puts them back: {_preview_command(folder)}"
+        f"To tokenize its data again and see it, run: {_preview_command(folder)}"
     )
 
 

@@ -92,7 +92,8 @@ class RunApi:
         return shapes.Series(version, section.title, charts_of(section, lines, planned_bytes))
 
     def findings(self, query: QueryParams) -> shapes.Findings:
-        return self._watched.get(self._find(query.get("run")).folder).findings()
+        reader = self._find(query.get("run"))
+        return self._watched.get(reader.folder).findings(is_running=reader.row().state == "running")
 
     def samples(self, query: QueryParams) -> shapes.Samples:
         folder = self._find(query.get("run")).folder
@@ -101,7 +102,7 @@ class RunApi:
             return samples_of(history, step)
 
     def settings(self, query: QueryParams) -> shapes.SettingsTable:
-        readers = [self._find(name) for name in dict.fromkeys(query.getlist("run") or [None])]
+        readers = [self._find(name) for name in dict.fromkeys(query.getlist("run") or [""])]
         return settings_table({reader.name: reader.folder for reader in readers})
 
     def data(self, query: QueryParams) -> shapes.DataPage:
@@ -140,7 +141,7 @@ class RunApi:
             return self._rows
 
     def _find(self, name: object) -> RowReader:
-        if not isinstance(name, str):
+        if not (name and isinstance(name, str)):
             raise Refusal(400, "Name a run in `run`.")
         reader = self._readers().get(name)
         if reader is None:

@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from homespun.diagnosis.live import LiveDoctor
 from homespun.diagnosis.summary import seconds_by_phase
@@ -44,11 +45,11 @@ class WatchedRun:
             self._history = history
             yield history, f"{self._history_id}-{history.bytes_read}-{history.starts.latest_offset}"
 
-    def findings(self) -> Findings:
+    def findings(self, is_running: bool) -> Findings:
         with self._doctor_lock:
             files = stamp(self.folder.health, self.folder.metrics)
             is_recent = time.monotonic() - self._examined_at < FINDINGS_SECONDS
-            if self._findings and (files == self._examined_files or (is_recent and self.folder.is_being_trained())):
+            if self._findings and (files == self._examined_files or (is_recent and is_running)):
                 return self._findings
             doctor, self._doctor = self._doctor or LiveDoctor(self.folder), None
             found, trace = doctor.examine()
@@ -62,7 +63,7 @@ class WatchedRuns:
     """The runs that were looked at most recently."""
 
     def __init__(self) -> None:
-        self._by_path: OrderedDict[object, WatchedRun] = OrderedDict()
+        self._by_path: OrderedDict[Path, WatchedRun] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, folder: RunFolder) -> WatchedRun:
