@@ -29,10 +29,13 @@ export function showCharts(root, names, signal) {
   const controls = readControls();
   let isDrawn = false;
   if (runs.every((run) => run.whole)) render(root, content(runs, controls));
-  poll(2, signal, async () => {
+  poll(signal, async () => {
     const changed = await Promise.all(runs.map((run) => run.refresh(controls.zoom, signal)));
     if (changed.includes(true) || !isDrawn) render(root, content(runs, controls));
     isDrawn = true;
+    // Drawing takes CPU time, which a run may need, and a line of several hours takes a while to grow by a pixel.
+    const secondsPerPixel = Math.min(...runs.map((run) => run.end("seconds"))) / 1000;
+    return controls.zoom ? 2 : Math.min(15, Math.max(2, secondsPerPixel));
   });
 }
 

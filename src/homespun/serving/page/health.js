@@ -9,7 +9,6 @@ const SMALLEST_SHARE = 0.005; // as in `homespun doctor`
 
 /** `answers` has [name, findings] for each run. */
 export function doctorCard(answers) {
-  if (answers.every(([, answer]) => answer instanceof Refusal) && answers.length === 1) return null;
   const ofRun = ([name, answer]) =>
     h(
       "div",
@@ -26,10 +25,10 @@ function examination({ findings, seconds, first_step }) {
     .filter(([, value]) => value > SMALLEST_SHARE * total)
     .sort(([, a], [, b]) => b - a)
     .map(([phase, value]) => `${phase.replaceAll("_", " ")} ${Math.round((100 * value) / total)}%`);
+  const since = first_step > 2 ? ` from step ${whole(first_step)} on` : ""; // a run's first step is never timed
   return [
     findings.length ? findings.map(finding) : h("p", { class: "all-clear" }, "Nothing to report."),
-    phases.length > 0 && h("p", { class: "note" }, `Where the time went: ${phases.join(", ")}.`),
-    first_step > 1 && h("p", { class: "note" }, `This covers the steps from ${whole(first_step)} on.`),
+    phases.length > 0 && h("p", { class: "note" }, `Where the time went${since}: ${phases.join(", ")}.`),
   ];
 }
 
@@ -66,13 +65,14 @@ export function devicesCard(details, areSeveral) {
 }
 
 function shares({ first_step, last_step, devices }, withSteps) {
+  const isCluster = devices.length > 1;
   const heading = withSteps ? `Steps ${whole(first_step)} to ${whole(last_step)}` : "Device";
   const row = ({ name, share, tokens_per_second, busy }) => [
     name,
     h("span", { class: "share" }, bar(share, "Share of the tokens"), percent(share)),
     speed(tokens_per_second),
-    percent(busy),
+    ...(isCluster ? [percent(busy)] : []),
   ];
   const label = `Devices from step ${whole(first_step)}`;
-  return table(label, [heading, "Share", "Speed", "Busy"], devices.map(row), "devices");
+  return table(label, [heading, "Share", "Speed", ...(isCluster ? ["Busy"] : [])], devices.map(row), "devices");
 }

@@ -28,11 +28,17 @@ class LineChart extends HTMLElement {
   #chart = null;
   #cursor = null; // the x whose values the legend shows
   #isDragging = false;
+  #isInView = false;
+  #isOutOfDate = true;
   #listeners = null;
   #caption = document.createElement("header");
   #plot = document.createElement("div");
   #legend = document.createElement("ul");
   #resizes = new ResizeObserver(() => this.#draw());
+  #visibility = new IntersectionObserver((changes) => {
+    this.#isInView = changes.at(-1).isIntersecting;
+    if (this.#isOutOfDate) this.#draw();
+  });
 
   set chart(chart) {
     this.#chart = { ...chart, lines: chart.lines.map((line) => within(line, chart.range)) };
@@ -49,23 +55,28 @@ class LineChart extends HTMLElement {
     on(this.#plot, "keydown", (event) => this.#moveByKey(event));
     on(this.#plot, "blur", () => this.#pointAt(null));
     on(this.#plot, "pointerleave", (event) => event.pointerType === "mouse" && this.#pointAt(null));
-    on(this.#plot, "dblclick", () => this.#chart.zoomTo(null));
     on(this.#plot, "pointerdown", (event) => (this.#isDragging = event.pointerType === "mouse"));
     on(window, "pointerup", () => this.#isDragging && setTimeout(() => this.#endDrag()));
-    this.#resizes.observe(this); // which also calls it once
+    this.#resizes.observe(this.#plot);
+    this.#visibility.observe(this);
+    this.#draw();
   }
 
   disconnectedCallback() {
     this.#listeners.abort();
     this.#resizes.disconnect();
+    this.#visibility.disconnect();
     window.Plotly?.purge(this.#plot);
   }
 
   async #draw() {
     if (!this.isConnected) return;
     this.#renderText();
+    this.#isOutOfDate = true;
     const Plotly = await loadPlotly();
-    if (!this.isConnected || this.#isDragging) return; // a new drawing would take away the range being selected
+    // In a drag, a new drawing would take away the range that is being selected.
+    if (!this.isConnected || !this.#isOutOfDate || !this.#isInView || this.#isDragging) return;
+    this.#isOutOfDate = false;
 
     const style = getComputedStyle(this);
     const color = (name) => style.getPropertyValue(`--${name}`).trim();
@@ -85,7 +96,7 @@ class LineChart extends HTMLElement {
 
   #endDrag() {
     this.#isDragging = false;
-    this.#draw();
+    if (this.#isOutOfDate) this.#draw();
   }
 
   #pointAt(x) {
@@ -156,7 +167,8 @@ function traces(line, color, background, { range, axis }) {
   const { x, y, dash } = line;
   const plain = { type: "scatter", mode: "lines", hoverinfo: "skip" };
   if (line.level) {
-    return [{ ...plain, x: range ?? [0, axis.end], y: [line.level, line.level], line: { color, dash, width: 1.25 } }];
+    const level = { x: range ?? [0, axis.end], y: [line.level, line.level] };
+    return [{ ...plain, ...level, line: { color, dash: "5px,4px", width: 1 } }];
   }
   const main = { ...plain, hoverinfo: "none", x, y: line.smooth ?? y, line: { color, dash, width: 1.75 } };
   if (line.hasMarkers || x.length === 1) {
@@ -175,7 +187,7 @@ function layout({ axis, range, ticks, isLog }, color, family) {
   const shared = { gridcolor: color("grid"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
   const suffix = { hour: " h", minute: " min", second: " s" }[axis.name];
   return {
-    margin: { l: 44, r: 14, t: 6, b: 24 },
+    margin: { l: 52, r: 14, t: 6, b: 24 },
     paper_bgcolor: color("card"),
     plot_bgcolor: color("card"),
     font: { family, size: 11, color: color("muted") },

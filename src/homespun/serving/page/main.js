@@ -87,4 +87,7 @@ function noRuns() {
 
 document.getElementById("skip").onclick = () => document.getElementById("main").focus();
 window.addEventListener("hashchange", update);
-poll(2, null, refreshRuns);
+poll(null, async () => {
+  await refreshRuns();
+  return 2;
+});

@@ -3,7 +3,7 @@
 import { Refusal, get, orRefusal } from "./api.js";
 import { showCharts } from "./charts.js";
 import { h, render } from "./dom.js";
-import { count, decimal, duration, percent, size, speed, whole } from "./format.js";
+import { count, counted, decimal, duration, percent, size, speed, whole } from "./format.js";
 import { devicesCard, doctorCard } from "./health.js";
 import { bar, figure, notice, runName, stateBadge, table } from "./parts.js";
 import { keepRendered } from "./polling.js";
@@ -11,7 +11,7 @@ import { stopButton } from "./run-header.js";
 
 export function showOverview(root, names, signal) {
   if (!root.firstChild) {
-    const part = (kind = "stack") => h("div", { class: kind });
+    const part = () => h("div", { class: "stack", tabindex: -1 });
     render(root, part(), part(), h("div", { class: "columns" }, part(), part()));
   }
   const [figures, charts, health] = root.children;
@@ -21,32 +21,50 @@ export function showOverview(root, names, signal) {
   const askEach = (path) =>
     Promise.all(names.map(async (run) => [run, await orRefusal(get(path, { run }, { signal }))]));
 
-  keepRendered(figures, 2, signal, async () => {
-    const answers = await askEach("api/run");
+  let answers = [];
+  let findings = null; // how many the doctor has for all the runs, once it has looked
+  const summary = () => {
     const refused = answers.filter(([, answer]) => answer instanceof Refusal);
-    const details = answers.map(([, answer]) => answer).filter((answer) => !(answer instanceof Refusal));
-    render(devices, devicesCard(details, names.length > 1));
+    const details = accepted(answers);
+    const toFindings = h("button", { type: "button", onclick: () => doctor.focus() }, counted(findings, "finding"));
+    const verdict = findings === null ? "–" : findings ? toFindings : "All clear";
     return [
       refused.map(([name, refusal]) => notice(runName(name), " ", refusal.message)),
-      details.length > 0 && (names.length > 1 ? figuresOfSeveral(details) : figuresOfOne(details[0])),
+      details.length > 0 && (names.length > 1 ? figuresOfSeveral(details) : figuresOfOne(details[0], verdict)),
     ];
+  };
+
+  keepRendered(figures, 2, signal, async () => {
+    answers = await askEach("api/run");
+    render(devices, devicesCard(accepted(answers), names.length > 1));
+    return summary();
   });
   showCharts(charts, names, signal);
-  keepRendered(doctor, 10, signal, async () => doctorCard(await askEach("api/findings")));
+  keepRendered(doctor, 10, signal, async () => {
+    const examined = await askEach("api/findings");
+    if (!accepted(examined).length) return null;
+    findings = accepted(examined).flatMap((answer) => answer.findings).length;
+    if (answers.length) render(figures, summary());
+    return doctorCard(examined);
+  });
+}
+
+function accepted(answers) {
+  return answers.map(([, answer]) => answer).filter((answer) => !(answer instanceof Refusal));
 }
 
 function stepOf(run) {
   return run.steps ? `${whole(run.step ?? 0)} of ${whole(run.steps)}` : whole(run.step ?? 0);
 }
 
-function figuresOfOne(detail) {
+function figuresOfOne(detail, verdict) {
   const { run } = detail;
   const isLive = run.state === "running";
   const saved = detail.saved_step == null ? "not saved yet" : `saved at ${whole(detail.saved_step)}`;
   const plan = detail.planned_bytes && `of ${size(detail.planned_bytes)} planned`;
   const trained = `${duration(detail.seconds)} so far`;
   const validation = detail.validation
-    .slice(0, 2)
+    .slice(0, run.objective === "sft" ? 1 : 2)
     .map(({ label, text, before }) => figure(`Validation ${label}`, text, before && `from ${before}`));
   return h(
     "section",
@@ -56,10 +74,11 @@ function figuresOfOne(detail) {
       { class: "figures" },
       figure("Step", stepOf(run), saved),
       isLive ? figure("Time left", duration(run.seconds_left), trained) : figure("Time", duration(detail.seconds)),
-      run.objective !== "grpo" && figure("Loss", decimal(run.loss), "of the latest step"),
+      run.objective !== "grpo" && figure("Loss", decimal(run.loss), "latest step"),
       validation,
-      figure("Tokens/s", count(run.tokens_per_second), `${count(detail.tokens)} tokens in all`),
+      figure("Tokens/s", count(run.tokens_per_second), `${count(detail.tokens)} in all`),
       figure("Memory", size(detail.memory_bytes), plan),
+      figure("Doctor", verdict),
     ),
     run.state !== "finished" && run.progress != null && bar(run.progress, `${percent(run.progress)} done`),
   );

@@ -6,16 +6,15 @@ import { notice } from "./parts.js";
 
 const RETRY_SECONDS = 2;
 
-/** Run `task` now and then every `seconds`, until `signal` aborts. With Infinity, stop once it has succeeded. */
-export async function poll(seconds, signal, task) {
+/** Run `task` again and again, until `signal` aborts. It returns the seconds to wait, or Infinity if it is done. */
+export async function poll(signal, task) {
   while (!signal?.aborted) {
-    let pause = seconds;
+    let pause = RETRY_SECONDS;
     try {
-      await task();
+      pause = await task();
     } catch (error) {
       if (signal?.aborted) return;
       if (!(error instanceof Offline)) console.error(error);
-      pause = RETRY_SECONDS;
     }
     if (pause === Infinity) return;
     await new Promise((resolve) => setTimeout(resolve, 1000 * pause));
@@ -28,10 +27,11 @@ export async function poll(seconds, signal, task) {
 /** Keep `root` filled with what `describe` resolves to, or with the reason why the server refused. */
 export function keepRendered(root, seconds, signal, describe) {
   root.ariaBusy = "true";
-  return poll(seconds, signal, async () => {
+  return poll(signal, async () => {
     const content = await orRefusal(describe());
     signal.throwIfAborted();
     render(root, content instanceof Refusal ? notice(content.message) : content);
     root.ariaBusy = null;
+    return seconds;
   });
 }

@@ -17,13 +17,13 @@ export function runHeader(runs) {
     h("h1", {}, h("bdi", {}, run.name)),
     stateBadge(run),
     stopButton(run),
-    h("p", { class: "origin" }, ...origin(run).map((fact) => h("span", {}, fact))),
+    h("p", { class: "origin" }, origin(run)),
   );
 }
 
 function origin({ model, base, parent, method, objective }) {
-  const facts = base ? [`Fine-tuned from ${base}`, method] : [model && `Pretrained ${model}`];
-  return [...facts, objective, parent && `continues ${parent}`].filter(Boolean);
+  const facts = base ? [`Fine-tuned from ${base}`, method] : [model && `Pretrained from scratch · ${model}`];
+  return [...facts, objective !== "sft" && objective, parent && `continues ${parent}`].filter(Boolean).join(" · ");
 }
 
 /** With a live run's progress first, where a narrow tab still shows it. */
