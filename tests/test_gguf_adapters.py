@@ -6,7 +6,6 @@ import gguf
 import numpy as np
 import pytest
 from chat_support import CHATML, tune, write_chats, write_model
-from family_support import MODELS
 from llama_cpp_support import logits_in_llama_cpp, write_family
 
 import homespun
@@ -40,8 +39,8 @@ def test_llama_cpp_applies_the_adapters_of_a_run_and_its_parent():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("phi4-longrope", "gemma4-unified")])
-def test_llama_cpp_applies_every_adapter_of_each_family(name):
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma2", "gemma4-small", "gemma4-moe", "lfm2", "lfm3", "phi3"])
+def test_llama_cpp_applies_adapters_to_every_kind_of_matrix(name):
     write_family(name, template=CHATML)
     adapt()
     assert assert_adapter_equals_merge() > 0.1

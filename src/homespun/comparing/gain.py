@@ -29,6 +29,7 @@ from homespun.runs.folder import RunFolder
 from homespun.scoring.loglikelihood import LoglikelihoodScorer
 from homespun.selftest.trial import Trial
 from homespun.selftest.verdicts import without_failed_paths
+from homespun.storage.direct_io import DiskError
 from homespun.storage.safetensors_io import Array
 from homespun.training.datasets import Datasets, stored_datasets, stored_files
 from homespun.units import size
@@ -59,7 +60,7 @@ def measure_gain(model: Pretrained, export: Pretrained, folder: Path, device: De
         return None
     try:
         gain = _measure(run, model, export, _Scorer(folder, device, offload))
-    except InputError as error:
+    except (InputError, DiskError) as error:  # the export is whole, and is worth more than this report
         gain = Gain(f"What quantizing cost was not measured. {error}")
     log.log(logging.WARNING if gain.is_poor else logging.INFO, "%s", gain.summary)
     return gain

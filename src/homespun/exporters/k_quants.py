@@ -29,7 +29,9 @@ UNQUANTIZED_NAME = "unquantized.gguf"
 # normally distributed weights. A tensor of zeros scores 1, and an unrelated one 1.4.
 K_QUANTS = {"q4_k_m": 0.2, "q5_k_m": 0.1, "q6_k": 0.06}
 SMALLEST_STEP = 1e-5  # the blocks' scales are float16, so weights as small as this may be lost
-MAX_LOST_TO_GRID = 0.1  # of a QLoRA run's change, before the original base is used; a matter of judgement
+# The shares of the adapters' change that may be lost before a slower way is taken. Both are matters of judgement.
+MAX_LOST_TO_FLOAT16 = 0.02
+MAX_LOST_TO_GRID = 0.1
 BLOCK = 256  # a K-quant's rows must be a multiple of this
 FALLBACK_TYPES = ("Q5_0", "Q5_1", "Q8_0", "F16")  # what llama.cpp gives the other matrices
 MOST_BITS = 6.6  # for each weight of any K-quant here
@@ -108,7 +110,7 @@ def _write_unquantized(model: Pretrained, path: Path, dtype: str) -> str:
     require_disk(path.parent, tensor_bytes(model, "float16") + _most_bytes(model), dtype)
     rounding = RoundingCheck(model)
     added_bos = write_model_file(model, path, "float16", rounding)
-    if rounding.share_lost(quantized=False) > MAX_SHARE_LOST:
+    if rounding.share_lost(quantized=True) > MAX_LOST_TO_FLOAT16:
         log.info("The fine-tune's changes are too small for float16, so the quantizer is given float32.")
         path.unlink()
         require_disk(path.parent, tensor_bytes(model, "float32") + _most_bytes(model), dtype)
