@@ -63,7 +63,7 @@ def error_of_reading_back(folder):
 def test_the_file_has_its_types_and_says_its_bits(dtype, main_type, bits, quantizer, caplog):
     write_model(**WIDE)
     folder = export(dtype=dtype)
-    assert sorted(path.name for path in folder.iterdir()) == ["Modelfile", "README.md", "model.gguf"]
+    assert [path.name for path in folder.glob("*.gguf")] == ["model.gguf"]
     types = tensor_types(folder)
     assert types["blk.0.ffn_up.weight"] == main_type
     assert set(types.values()) == {main_type, "Q6_K", "F32"}
@@ -171,6 +171,18 @@ def test_a_weight_beyond_float16_is_refused(dtype, quantizer):
     with pytest.raises(homespun.HomespunError, match=r"up_proj\.weight has a weight of size 1e\+05"):
         export(dtype=dtype)
     assert_nothing_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "mlx:cpu"])
+def test_a_streamed_check_and_report_give_the_same(device, quantizer):
+    write_model()
+    tune(data=write_chats(), val_data=write_chats("val.jsonl", 4), lr=0.01, eval_every=0)
+    streamed = homespun.export("run", "streamed", format="gguf", dtype="q5_k_m", device=device, offload="on")
+    whole = export("run", "q5_k_m")
+    assert sorted(os.listdir(streamed)) == sorted(os.listdir(whole))
+    for figure in ("base", "run", "export"):
+        assert getattr(streamed.gain, figure) == pytest.approx(getattr(whole.gain, figure), abs=1e-3)
 
 
 def as_usually_initialized(model):

@@ -50,9 +50,7 @@ def write_gguf_adapter(model: Pretrained, folder: Path) -> None:
                 writer.write_tensor_data(np.ascontiguousarray(values, np.float32))
     finally:
         writer.close()
-    write_modelfile(model, folder, BASE_NAME, added_bos)
-    with (folder / "Modelfile").open("a", encoding="utf-8") as modelfile:
-        modelfile.write(f"ADAPTER ./{ADAPTER_NAME}\n")
+    write_modelfile(model, folder, BASE_NAME, added_bos, adapter=ADAPTER_NAME)
 
 
 def read_gguf_adapter(model: Pretrained, folder: Path) -> Pretrained:

@@ -123,7 +123,7 @@ def warn_of_differences(model: Pretrained) -> None:
     if rope and rope.scaling and rope.scaling.kind == "longrope":
         log.warning(
             "llama.cpp chooses LongRoPE's factors by the size of its context, and not by the length of the text. "
-            "For shorter texts than %(context)d tokens, run it with -c %(context)d, or set num_ctx to that in Ollama.",
+            "For shorter texts than %(context)d tokens, run it with -c %(context)d.",
             {"context": rope.scaling.original_context},
         )
 

@@ -34,7 +34,6 @@ MAX_LOST_TO_FLOAT16 = 0.02
 MAX_LOST_TO_GRID = 0.1
 BLOCK = 256  # a K-quant's rows must be a multiple of this
 FALLBACK_TYPES = ("Q5_0", "Q5_1", "Q8_0", "F16")  # what llama.cpp gives the other matrices
-MOST_BITS = 6.6  # for each weight of any K-quant here
 BYTES_TO_QUANTIZE = 5  # for each weight of the tensor at hand: its float32 copy and the result
 LOG_LINES = 5  # of the quantizer's, which an error quotes
 
@@ -107,31 +106,21 @@ def _write_unquantized(model: Pretrained, path: Path, dtype: str) -> str:
     Quantizing leaves a small change in place on average, beneath its noise. Rounding to float16 would erase it,
     since each weight of a 16-bit base would go back to its old value.
     """
-    require_disk(path.parent, tensor_bytes(model, "float16") + _most_bytes(model), dtype)
+    quantized_bytes = tensor_bytes(model, "q8_0")  # at most, since llama.cpp chooses each tensor's type
+    require_disk(path.parent, tensor_bytes(model, "float16") + quantized_bytes, dtype)
     rounding = RoundingCheck(model)
     added_bos = write_model_file(model, path, "float16", rounding)
     if rounding.share_lost(quantized=True) > MAX_LOST_TO_FLOAT16:
         log.info("The fine-tune's changes are too small for float16, so the quantizer is given float32.")
         path.unlink()
-        require_disk(path.parent, tensor_bytes(model, "float32") + _most_bytes(model), dtype)
+        require_disk(path.parent, tensor_bytes(model, "float32") + quantized_bytes, dtype)
         write_model_file(model, path, "float32", rounding=None)
     return added_bos
 
 
-def _tensor_dims(model: Pretrained) -> list[tuple[int, ...]]:
-    layouts = tensor_layouts(model.model_spec.config, find_architecture(model))
-    return [layout.dims for layout in layouts.values() for _ in layout.names]
-
-
-def _most_bytes(model: Pretrained) -> int:
-    """Of the quantized file. Which tensors get how many bits is llama.cpp's choice."""
-    if all(dims[-1] % BLOCK == 0 for dims in _tensor_dims(model) if len(dims) > 1):
-        return round(model.model_spec.parameters * MOST_BITS / 8)
-    return tensor_bytes(model, "q8_0")
-
-
 def _warn_of_memory(model: Pretrained) -> None:
-    needed = BYTES_TO_QUANTIZE * max(map(math.prod, _tensor_dims(model)))
+    layouts = tensor_layouts(model.model_spec.config, find_architecture(model))
+    needed = BYTES_TO_QUANTIZE * max(math.prod(layout.dims) for layout in layouts.values())
     if needed > available_memory():
         log.warning(
             "%s may need %s of memory for this model's largest tensor, and %s is free. --dtype q8_0 needs little.",
