@@ -102,6 +102,13 @@ def test_changed_data_gives_a_reason_that_stays_off_the_card():
     assert "Quantization" not in (folder / "README.md").read_text()
 
 
+def test_prompts_alone_cannot_be_scored():
+    write_model()
+    rows = [{"prompt": f"The weaver {n}?", "answer": n} for n in range(4)]
+    tune(data=write_rows("prompts.jsonl", rows), reward="number", steps=1, group_size=2, max_new_tokens=2, eval_every=0)
+    assert "no answer to score" in export().gain.summary
+
+
 def test_training_rows_are_called_that():
     write_model()
     teach(steps=2)
@@ -123,6 +130,8 @@ def test_a_pretrained_run_has_no_gain_and_its_measuring_is_bounded(monkeypatch, 
     assert 0 < export("hurried").gain.rows < whole.rows
     monkeypatch.setenv("HOMESPUN_CACHE", str(tmp_path / "empty"))
     assert "would take long" in export("uncached").gain.summary
+    monkeypatch.setattr(measuring, "MAX_BYTES_TO_TOKENIZE", 10**6)
+    assert export("tokenized-again").gain.rows > 0
 
 
 def test_only_a_gain_beyond_noise_is_shared_out():

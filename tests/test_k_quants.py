@@ -208,10 +208,12 @@ def test_a_qlora_fine_tune_is_not_rounded_back_to_its_base(quantizer, caplog):
     assert homespun.export("on-four-bits", "six-bits", format="gguf", dtype="q6_k").gain.kept > 0.85
 
 
-@pytest.mark.parametrize(("lr", "given"), [(1e-2, "F16"), (1e-6, "F32")])
-def test_a_faint_fine_tune_reaches_the_quantizer_in_float32(lr, given):
+@pytest.mark.parametrize(
+    ("method", "lr", "given"), [("lora", 1e-2, "F16"), ("lora", 1e-6, "F32"), ("full", 1e-6, "F32")]
+)
+def test_a_faint_fine_tune_reaches_the_quantizer_in_float32(method, lr, given):
     write_model(change=lambda model: model.half().float())
     write_chats()
-    tune(steps=2, lr=lr, eval_every=0)
+    tune(method=method, steps=2, lr=lr, eval_every=0)
     k_quants._write_unquantized(open_model("run"), Path("model.gguf"), "q4_k_m")
     assert tensor_types(Path())["blk.0.ffn_up.weight"] == given

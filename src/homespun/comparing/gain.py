@@ -4,6 +4,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -24,11 +25,11 @@ from homespun.loading.pretrained import Pretrained
 from homespun.offload.grouping import groups_within
 from homespun.planning.inference import PASS_TOKENS, InferencePlanner
 from homespun.planning.memory import SCORING_TOKENS
-from homespun.runs.cache_needs import read_needs, record_of
 from homespun.runs.folder import RunFolder
 from homespun.scoring.loglikelihood import LoglikelihoodScorer
 from homespun.selftest.trial import Trial
 from homespun.selftest.verdicts import without_failed_paths
+from homespun.storage.cache import NotCached, only_cached
 from homespun.storage.direct_io import DiskError
 from homespun.storage.safetensors_io import Array
 from homespun.training.datasets import Datasets, stored_datasets, stored_files
@@ -99,22 +100,15 @@ def _measure(run: RunFolder, model: Pretrained, export: Pretrained, scorer: "_Sc
 def _open_data(run: RunFolder) -> Datasets:
     if run.manifest().data_kind == "prompts":
         raise InputError("The run's rows are prompts, which have no answer to score.")
-    if not _is_quick_to_open(run):
-        raise InputError("The run's tokens have left the cache, and reading all its data again would take long.")
-    return stored_datasets(run)
-
-
-def _is_quick_to_open(run: RunFolder) -> bool:
-    """Held-out rows are found only by tokenizing all of the data."""
-    record = record_of(run)
-    needs = read_needs(record) if record else []
-    token_entries = [need.entry for need in needs if need.entry.parent.name in ("text", "chats")]
-    if token_entries and all(entry.exists() for entry in token_entries):
-        return True
-    if any(is_remote(entry) for entry in run.manifest().settings["data"]):
-        return False
-    _, files = stored_files(run)
-    return sum(path.stat().st_size for path in files.train) <= MAX_BYTES_TO_TOKENIZE
+    with suppress(NotCached), only_cached():
+        return stored_datasets(run)
+    # Held-out rows are found only by tokenizing all of the data.
+    is_local = not any(is_remote(entry) for entry in run.manifest().settings["data"])
+    if is_local:
+        _, files = stored_files(run)
+        if sum(path.stat().st_size for path in files.train) <= MAX_BYTES_TO_TOKENIZE:
+            return stored_datasets(run)
+    raise InputError("The run's tokens have left the cache, and reading all its data again would take long.")
 
 
 def _open_base(model: Pretrained) -> Pretrained:

@@ -101,21 +101,26 @@ def _write_quantized(model: Pretrained, folder: Path, dtype: str) -> str:
 
 
 def _write_unquantized(model: Pretrained, path: Path, dtype: str) -> str:
-    """In float16, which is far finer than any K-quant, unless that rounds the adapters away.
+    """In float16, which is far finer than any K-quant, unless that could round a fine-tune away.
 
     Quantizing leaves a small change in place on average, beneath its noise. Rounding to float16 would erase it,
     since each weight of a 16-bit base would go back to its old value.
     """
-    quantized_bytes = tensor_bytes(model, "q8_0")  # at most, since llama.cpp chooses each tensor's type
-    require_disk(path.parent, tensor_bytes(model, "float16") + quantized_bytes, dtype)
-    rounding = RoundingCheck(model)
-    added_bos = write_model_file(model, path, "float16", rounding)
-    if rounding.share_lost(quantized=True) > MAX_LOST_TO_FLOAT16:
+
+    def write(stored_as: str, rounding: RoundingCheck | None) -> str:
+        quantized_bytes = tensor_bytes(model, "q8_0")  # at most, since llama.cpp chooses each tensor's type
+        require_disk(path.parent, tensor_bytes(model, stored_as) + quantized_bytes, dtype)
+        return write_model_file(model, path, stored_as, rounding)
+
+    is_full_fine_tune = model.base is None and model.open_origin is not None  # its change is not at hand to measure
+    if not is_full_fine_tune:
+        rounding = RoundingCheck(model)
+        added_bos = write("float16", rounding)
+        if rounding.share_lost(quantized=True) <= MAX_LOST_TO_FLOAT16:
+            return added_bos
         log.info("The fine-tune's changes are too small for float16, so the quantizer is given float32.")
         path.unlink()
-        require_disk(path.parent, tensor_bytes(model, "float32") + quantized_bytes, dtype)
-        write_model_file(model, path, "float32", rounding=None)
-    return added_bos
+    return write("float32", rounding=None)
 
 
 def _warn_of_memory(model: Pretrained) -> None:
