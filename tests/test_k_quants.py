@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from chat_support import tune, write_chats, write_model
-from family_support import MODELS
 from llama_cpp_support import find_program, llama_cpp_knows, logits_in_llama_cpp, write_family
 
 import homespun
@@ -81,8 +80,8 @@ def test_rows_that_do_not_divide_are_named(quantizer, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "phi4-longrope"])  # whose factors go by context
-def test_llama_cpp_computes_each_family_as_it_is_read_back(name, quantizer):
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma3", "gemma4-small", "lfm2", "lfm3", "phi3", "smollm3"])
+def test_llama_cpp_computes_the_file_as_it_is_read_back(name, quantizer):
     if name == "lfm3" and not llama_cpp_knows("lfm3"):
         pytest.skip("this llama.cpp is older than LFM3")
     write_family(name)
