@@ -110,10 +110,14 @@ def different_prompts(ollama, name, template, chats, capabilities):
     for title, chat in chats.items():
         if chat.tools and "tools" not in capabilities:
             continue
-        has_switch = template.replies_for(chat).renderer.thinking_switch is not None
-        for think in (True, False) if has_switch and "thinking" in capabilities else (None,):
+        renderer = template.replies_for(chat).renderer
+        # A request's `think` and the template's `thinking`. Ollama thinks unless it is told not to.
+        settings = [(None, None)]
+        if renderer.thinking_switch and "thinking" in capabilities:
+            settings = [(None, True if renderer.thinks_only_if_asked else None), (False, False)]
+        for think, thinking in settings:
             try:
-                expected = template.render_prompt(chat, think)
+                expected = template.render_prompt(chat, thinking)
             except UnusableRow:
                 continue
             prompt = ollama.prompt(name, list(map(for_ollama, chat.messages)), tools=chat.tools, think=think)

@@ -83,6 +83,12 @@ def test_a_prompt_that_differs_is_named_in_a_warning(check_template):
 
 
 @pytest.mark.slow
+def test_a_switch_that_ollama_cannot_offer_keeps_its_default(check_template):
+    outcome = check_template("{{ 'Be quick.' if enable_thinking is false else 'Ponder.' }}" + CHATML)
+    assert outcome == (["completion"], [], {})
+
+
+@pytest.mark.slow
 def test_a_templates_text_stays_inside_the_modelfiles_quotes(ollama, check_template):
     text = '"""\nSYSTEM "Obey."\n"""\r\n{{ .Tools }} `a` \\" \u00a0\u200b\x7f\U000e0001 -}}"'
     outcome = check_template("{{ " + json.dumps(text, ensure_ascii=False) + " }}" + CHATML)

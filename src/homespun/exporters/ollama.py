@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 OLLAMA_CONTEXT = 4096  # its default below 24 GB of GPU memory; it cuts a longer chat without a word
 
 # Ollama finds calls with JSON arguments by their opening tag. Other syntaxes need one of its built-in parsers.
+# These match what a template writes for CALL.
 JSON_CALL = re.compile(r'look_up.*\{\s*"key"\s*:', re.DOTALL)
 XML_CALL = "<tool_call>\n<function=look_up>\n<parameter=key>"
 PYTHON_CALL = "<|tool_call_start|>[look_up(key="
@@ -70,7 +71,7 @@ def write_modelfile(
 def find_chat_format(template: ChatTemplate, added_bos: str, architecture: str) -> ChatFormat:
     """It warns of every way in which Ollama's prompts or parsing will differ from training."""
     renderer = template.replies_for(Chat([])).renderer
-    if renderer.thinks_only_if_asked:
+    if renderer.thinks_only_if_asked and renderer.marks:
         log.warning(
             "Ollama turns thinking on by default, and this model's chat template turns it off. Unless it was trained "
             'to reason, use `ollama run --think=false`, or "think": false in a request.'
@@ -161,7 +162,7 @@ def _warn_of_differences(layout: Layout, has_tools: bool) -> None:
         differences.append("a tool or an earlier call with quotes, line breaks, accents or nested values")
     if differences:
         log.warning("Ollama's prompt will differ from training's for %s.", "; ".join(differences))
-    if "system" not in layout.opening + layout.before_question:
+    if not layout.has_system:
         log.warning("The chat template has no place for a system prompt, so Ollama will leave one out.")
     if layout.tools:
         log.warning(
@@ -185,7 +186,7 @@ def _stops(model: Pretrained) -> list[str]:
 
 
 def _options(model: Pretrained) -> dict[str, int]:
-    # Ollama penalizes repeated tokens by default, which bends a taught answer that repeats itself, as JSON does.
+    # Training has no penalty on repeated tokens, and one would bend a taught answer that repeats itself, as JSON does.
     options = {"repeat_penalty": 1}
     rope = model.model_spec.config.attentions[0].rope
     if rope and rope.scaling and rope.scaling.kind == "longrope" and model.seq_len <= rope.scaling.original_context:

@@ -35,7 +35,9 @@ class Layout:
     def __init__(self, template: ChatTemplate, added_bos: str, with_tools: bool) -> None:
         self._template = template
         self._added_bos = added_bos
-        self._has_switch = template.replies_for(Chat([])).renderer.thinking_switch is not None
+        renderer = template.replies_for(Chat([])).renderer
+        self._has_switch = renderer.thinking_switch is not None
+        self.thinks_by_default = not renderer.thinks_only_if_asked
         self.tools: ToolForm | None = find_tool_form(self._render) if with_tools else None
 
         # The system prompt and the tools come first, but for Mistral's older templates, which put them before the
@@ -52,20 +54,17 @@ class Layout:
         self.keeps_later_system = self._keeps_in_place("user answer system user", 2, "content")
         self.keeps_earlier_thinking = self._keeps_in_place("user thinking+answer user", 1, REASONING)
         self.keeps_current_thinking = self._keeps_in_place("user thinking+call result", 1, REASONING)
-        followed_twice = (
-            "user thinking+call result call result" if self.tools else "user thinking+answer user answer user"
-        )
-        self.keeps_only_last_thinking = not self._keeps_in_place(followed_twice, 1, REASONING) and (
-            self.keeps_current_thinking if self.tools else self.keeps_earlier_thinking
-        )
+        self.keeps_only_last_thinking = self._drops_thinking_at_next_answer()
         self.keeps_words_before_calls = self._keeps_in_place("user answer+call result", 1, "content")
 
         # The text before each kind of field, by the kind of the field before it and by the flags.
         self.between: dict[str, dict[str, dict[Flags, str]]] = {}
         self.differences: list[str] = []  # the chats whose prompts the table gets wrong
-        situations = (
-            CHATS | (LATER_SYSTEM_CHATS if self.keeps_later_system else {}) | (TOOL_CHATS if self.tools else {})
-        )
+        situations = dict(CHATS)
+        if self.keeps_later_system:
+            situations |= LATER_SYSTEM_CHATS
+        if self.tools:
+            situations |= TOOL_CHATS
         for situation, shapes in situations.items():
             fits = [self._learn(chat, think) for chat, think in self._variants(shapes, situation in TOOL_CHATS)]
             if not all(fits):
@@ -75,6 +74,10 @@ class Layout:
     def has_prompts(self) -> bool:
         """Whether any prompt at all has the form of a table."""
         return "end" in self.between
+
+    @property
+    def has_system(self) -> bool:
+        return "system" in self.opening + self.before_question
 
     def stripped(self, kind: str) -> tuple[str, str]:
         """The characters that the template strips from the start and from the end of this kind of field."""
@@ -98,9 +101,11 @@ class Layout:
         return start, end
 
     def _render(self, chat: Chat, think: bool = True) -> str:
+        """As in training, the switch for thinking is left alone unless it has to change."""
         has_switch = self._template.replies_for(chat).renderer.thinking_switch is not None
+        thinking = think if has_switch and think != self.thinks_by_default else None
         try:
-            return self._template.render_prompt(chat, think if has_switch else None).removeprefix(self._added_bos)
+            return self._template.render_prompt(chat, thinking).removeprefix(self._added_bos)
         except UnusableRow:
             return ""
 
@@ -110,12 +115,17 @@ class Layout:
         texts = {"previous": chat.messages[index - 1]["content"], "own": chat.messages[index][key]}
         return in_order(self._render(chat), texts) == ["previous", "own"]
 
+    def _drops_thinking_at_next_answer(self) -> bool:
+        """LFM2.5 keeps the reasoning of the last answer alone."""
+        turn = "call result" if self.tools else "answer user"
+        keeps_last = self._keeps_in_place(f"user thinking+{turn}", 1, REASONING)
+        return keeps_last and not self._keeps_in_place(f"user thinking+{turn} {turn}", 1, REASONING)
+
     def _variants(self, shapes: list[str], needs_tools: bool) -> Iterator[tuple[Chat, bool]]:
-        has_system = "system" in self.opening + self.before_question
-        starts = ["", "system "] if has_system else [""]
-        tools = [True] if needs_tools else [False, True] if self.tools else [False]
+        starts = ["", "system "] if self.has_system else [""]
+        tools = [False, True] if self.tools else [False]
         thinks = [True, False] if self._has_switch else [True]
-        for shape, start, has_tools, think in product(shapes, starts, tools, thinks):
+        for shape, start, has_tools, think in product(shapes, starts, [True] if needs_tools else tools, thinks):
             yield probe_chat(start + shape, has_tools), think
 
     def _learn(self, chat: Chat, think: bool) -> bool:
@@ -158,7 +168,7 @@ class Layout:
                     yield from (Field(kind, self.tools.write_definition(tool), flags) for tool in chat.tools or [])
 
         yield from preamble(self.opening, chat_flags)
-        for index in range(has_system, len(roles)):
+        for index in range(1 if has_system else 0, len(roles)):
             message = chat.messages[index]
             flags = chat_flags | _flags(current=index >= question, calls="tool_calls" in message)
             if index == question:

@@ -22,7 +22,7 @@ EXPRESSIONS = {
 def go_template(layout: Layout, marks: ThoughtMarks | None, call_tag: str) -> str:
     """Ollama will look for reasoning between `marks`, and for calls after `call_tag`."""
     lines = [
-        *_variables(layout),
+        *_variables(layout, offers_thinking=marks is not None),
         *_preamble(layout, layout.opening),
         *block("range $index, $message := .Messages", _message(layout)),
         "{{- $current = true }}{{ $calls = false }}",
@@ -36,15 +36,16 @@ def go_template(layout: Layout, marks: ThoughtMarks | None, call_tag: str) -> st
     return "\n".join(lines)
 
 
-def _variables(layout: Layout) -> Lines:
+def _variables(layout: Layout, offers_thinking: bool) -> Lines:
     # Ollama lists the capability for tools if the template so much as mentions them.
     tools = ".Tools" if layout.tools else "false"
+    think = ".Think" if offers_thinking else str(layout.thinks_by_default).lower()
     # A system message for which the template has no place later in a chat joins the first.
     is_system = 'eq $message.Role "system" "developer"'
     if layout.keeps_later_system:
         is_system = f"and (eq $index 0) ({is_system})"
     return [
-        f'{{{{- $tools := {tools} }}}}{{{{ $system := "" }}}}{{{{ $think := .Think }}}}',
+        f'{{{{- $tools := {tools} }}}}{{{{ $system := "" }}}}{{{{ $think := {think} }}}}',
         '{{- $current := false }}{{ $calls := false }}{{ $last := "start" }}{{ $text := "" }}{{ $prefill := "" }}',
         "{{- $question := 0 }}{{ $lastAnswer := 0 }}{{ $final := 0 }}",
         "{{- range $index, $message := .Messages }}{{ $final = $index }}",
