@@ -88,7 +88,7 @@ function describe(group, runs, axis, { field, zoom, isLog, smoothing }) {
   const lines = group.flatMap(({ run, chart }) => {
     const measures = [...new Set(chart.lines.map((line) => line.key.replace(/^val_/, "")))];
     const own = run.lines(chart, zoom).map((line) => ({
-      label: line.label,
+      label: line.is_validation && hasOneMeasure(chart) ? "validation" : line.label,
       dash: DASHES[measures.indexOf(line.key.replace(/^val_/, "")) % DASHES.length],
       hasMarkers: line.is_validation,
       x: line[field].map((x) => x / axis.scale),
@@ -115,6 +115,11 @@ function describe(group, runs, axis, { field, zoom, isLog, smoothing }) {
     lines,
     zoomTo: (ends) => go({ from: ends && toField(ends[0], axis), to: ends && toField(ends[1], axis) }),
   };
+}
+
+/** Whether the chart has one measure, in training and in validation, so that its name need not be said twice. */
+function hasOneMeasure({ lines }) {
+  return lines.length === 2 && lines[1].key === `val_${lines[0].key}`;
 }
 
 /** An end of the zoom in the field's units, with no more digits than are worth a place in the URL. */

@@ -6,6 +6,7 @@ import { runName } from "./parts.js";
 
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisRangeEntryBoxes: false };
 const KEY_MOVES = { ArrowLeft: -1, ArrowRight: 1, PageUp: -20, PageDown: 20, Home: -Infinity, End: Infinity };
+const MOST_MARKERS = 40;
 const colorScheme = matchMedia("(prefers-color-scheme: dark)");
 const touchScreen = matchMedia("(pointer: coarse)");
 let plotly = null;
@@ -82,7 +83,8 @@ class LineChart extends HTMLElement {
     const color = (name) => style.getPropertyValue(`--${name}`).trim();
     const chart = this.#chart;
     const isNew = !this.#plot.on;
-    const data = chart.lines.flatMap((line) => traces(line, color(`color-${line.color}`), color("card"), chart));
+    const markersLast = chart.lines.toSorted((a, b) => Boolean(a.hasMarkers) - Boolean(b.hasMarkers));
+    const data = markersLast.flatMap((line) => traces(line, color(`color-${line.color}`), color("card"), chart));
     const size = { width: this.#plot.clientWidth, height: this.#plot.clientHeight };
     Plotly.react(this.#plot, data, { ...layout(chart, color, style.fontFamily), ...size }, CONFIG);
     if (!isNew) return;
@@ -172,20 +174,23 @@ function traces(line, color, background, { range, axis }) {
   }
   const main = { ...plain, hoverinfo: "none", x, y: line.smooth ?? y, line: { color, dash, width: 1.75 } };
   if (line.hasMarkers || x.length === 1) {
-    const marker = { size: x.length > 60 ? 4 : 7, color: background, line: { color, width: 1.75 } };
-    return [{ ...main, mode: "markers", marker, cliponaxis: false, zorder: 1 }];
+    // Too many circles would hide the training line. Only some are drawn then, on a thin line through them all.
+    const marker = { size: 7, color: background, line: { color, width: 1.75 }, maxdisplayed: MOST_MARKERS };
+    const mode = x.length > MOST_MARKERS ? "lines+markers" : "markers";
+    return [{ ...main, mode, marker, line: { color, width: 1, dash: "dot" }, cliponaxis: false }];
   }
   // Behind the line, faintly, is what averaging hides: the lowest and highest step of each point, or each step itself.
   if (line.low) {
-    const edge = { ...plain, x, line: { width: 0 }, connectgaps: true };
-    return [{ ...edge, y: line.low }, { ...edge, y: line.high, fill: "tonexty", fillcolor: `${color}38` }, main];
+    const edge = { ...plain, x, line: { color: `${color}70`, width: 0.5 }, connectgaps: true };
+    return [{ ...edge, y: line.low }, { ...edge, y: line.high, fill: "tonexty", fillcolor: `${color}30` }, main];
   }
   return line.smooth ? [{ ...plain, x, y, opacity: 0.28, line: { color, width: 1 } }, main] : [main];
 }
 
-function layout({ axis, range, ticks, isLog }, color, family) {
+function layout({ axis, range, ticks, isLog, lines }, color, family) {
   const shared = { gridcolor: color("grid"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
   const suffix = { hour: " h", minute: " min", second: " s" }[axis.name];
+  const [from, to] = range ?? [0, axis.end || 1];
   return {
     margin: { l: 52, r: 14, t: 6, b: 24 },
     paper_bgcolor: color("card"),
@@ -198,11 +203,12 @@ function layout({ axis, range, ticks, isLog }, color, family) {
     xaxis: {
       ...shared,
       type: "linear",
-      range: range ? [...range] : [0, axis.end || 1],
+      range: [from, to],
       showgrid: false,
       showline: true,
       linecolor: color("border"),
       nticks: 7,
+      dtick: axis.name === "step" && to - from < 7 ? 1 : undefined,
       tickangle: 0,
       ticksuffix: suffix,
       showspikes: true,
@@ -211,6 +217,21 @@ function layout({ axis, range, ticks, isLog }, color, family) {
       spikethickness: 1,
       spikecolor: color("muted"),
     },
-    yaxis: { ...shared, ...ticks, type: isLog ? "log" : "linear", fixedrange: true, nticks: 6, minorloglabels: "complete" },
+    yaxis: {
+      ...shared,
+      ...ticks,
+      ...(!isLog && constantRange(lines)),
+      type: isLog ? "log" : "linear",
+      fixedrange: true,
+      nticks: 6,
+      minorloglabels: "complete",
+    },
   };
+}
+
+/** plotly gives a constant the range from -1 to 1 around it, in which a learning rate looks like zero. */
+function constantRange(lines) {
+  const values = new Set(lines.flatMap((line) => [...(line.high ?? []), ...(line.y ?? [line.level])]));
+  const [value] = values;
+  return values.size === 1 && value > 0 && { range: [0, 1.25 * value] };
 }

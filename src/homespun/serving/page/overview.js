@@ -53,10 +53,6 @@ function accepted(answers) {
   return answers.map(([, answer]) => answer).filter((answer) => !(answer instanceof Refusal));
 }
 
-function stepOf(run) {
-  return run.steps ? `${whole(run.step ?? 0)} of ${whole(run.steps)}` : whole(run.step ?? 0);
-}
-
 function figuresOfOne(detail, verdict) {
   const { run } = detail;
   const isLive = run.state === "running";
@@ -72,7 +68,7 @@ function figuresOfOne(detail, verdict) {
     h(
       "dl",
       { class: "figures" },
-      figure("Step", stepOf(run), saved),
+      figure("Step", whole(run.step), [run.steps && `of ${whole(run.steps)}`, saved].filter(Boolean).join(", ")),
       isLive ? figure("Time left", duration(run.seconds_left), trained) : figure("Time", duration(detail.seconds)),
       run.objective !== "grpo" && figure("Loss", decimal(run.loss), "latest step"),
       validation,
@@ -85,16 +81,15 @@ function figuresOfOne(detail, verdict) {
 }
 
 function figuresOfSeveral(details) {
-  const headings = ["Run", "State", "Step", "Time", "Time left", "Validation", "Speed", "Memory"];
+  const headings = ["Run", "Validation", "Step", "Time", "Speed", "Memory", "State"];
   const row = ({ run, seconds, validation: [leading], memory_bytes }) => [
     runName(run.name),
-    [stateBadge(run), stopButton(run)],
-    stepOf(run),
-    duration(seconds),
-    duration(run.seconds_left),
     leading ? `${leading.label} ${leading.text}` : "–",
+    [whole(run.step), run.steps > 0 && h("span", { class: "note" }, ` of ${whole(run.steps)}`)],
+    [duration(seconds), run.seconds_left != null && h("span", { class: "note" }, `, ${duration(run.seconds_left)} left`)],
     speed(run.tokens_per_second),
     size(memory_bytes),
+    [stateBadge(run), stopButton(run)],
   ];
   return h("section", { class: "card flush" }, table("Figures", headings, details.map(row), "unwrapped"));
 }

@@ -34,6 +34,7 @@ function content({ runs, settings }) {
 
 function cell(value, isGiven) {
   if (value === null) return h("span", { class: "note" }, "not set");
-  const text = typeof value === "string" ? value : JSON.stringify(value);
-  return [h("code", {}, text), !isGiven && h("span", { class: "note" }, " default")];
+  const text = (item) => (typeof item === "string" ? item : JSON.stringify(item));
+  const lines = Array.isArray(value) && value.length ? value.map(text) : [text(value)];
+  return [h("code", { class: "prose" }, lines.join("\n")), !isGiven && h("span", { class: "note" }, " default")];
 }
