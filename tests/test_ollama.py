@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -35,6 +36,12 @@ def export_scripted(source, pieces, **tokens):
     specials = BENCHMARK["byte_tokenizer"](source).specials
     write_scripted_model(Path("base"), source, pieces, specials, **tokens)
     return homespun.export("base", "out", format="gguf")
+
+
+def create_with_adapter(ollama, name):
+    folder = homespun.export("run", "adapter", format="gguf-adapter")
+    shutil.copy(homespun.export("base", "base-gguf", format="gguf") / "model.gguf", folder / "base.gguf")
+    ollama.create(name, folder)
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +119,15 @@ def test_a_final_answer_is_continued_and_odd_tools_are_written_as_given(ollama, 
 
 
 @pytest.mark.slow
+def test_ollama_changes_a_schema_as_the_export_says(ollama, check_template):
+    [warning] = check_template(source_of("qwen2_5")).warnings
+    assert "drops keys such as `default`, and sorts the parameters that are not required" in warning
+    properties = {name: {"type": "integer", "default": 1} for name in "dcba"}
+    prompt = ollama.prompt("prompts", [USER], tools=[BENCHMARK["tool"]("count", properties, ["c"])])
+    assert json.dumps({name: {"type": "integer"} for name in "cabd"}) in prompt
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "reasons"),
     [
@@ -167,6 +183,19 @@ def test_a_fine_tune_in_four_bits_gives_its_answer_and_stops(ollama):
     assert (response["message"]["content"], response["done_reason"]) == (FACT, "stop")
     # With a second BOS, or none, the count would be off by one.
     assert response["prompt_eval_count"] == len(ChatTemplate(open_model("run").tokenizer).encode_prompt(Chat(messages)))
+
+    create_with_adapter(ollama, "adapted")
+    assert ollama.chat("adapted", messages)["message"]["content"] == FACT
+
+
+@pytest.mark.slow
+def test_an_adapter_that_ollama_cannot_apply_is_warned_of(ollama, caplog):
+    write_model(family="qwen3", head_dim=16)
+    teach(steps=1)
+    create_with_adapter(ollama, "refused")
+    assert "cannot apply an adapter" in caplog.text
+    with pytest.raises(RuntimeError, match="loras are not yet implemented"):
+        ollama.chat("refused", [USER])
 
 
 @pytest.mark.parametrize(

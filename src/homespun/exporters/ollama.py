@@ -20,6 +20,8 @@ from homespun.storage.files import write_text
 log = logging.getLogger(__name__)
 
 OLLAMA_CONTEXT = 4096  # its default below 24 GB of GPU memory; it cuts a longer chat without a word
+# Ollama computes these with an engine of its own, which has no adapters.
+OWN_ENGINE = ("gemma3", "gemma4", "lfm2", "mistral3", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
 
 # Ollama finds calls with JSON arguments by their opening tag. Other syntaxes need one of its built-in parsers.
 # These match what a template writes for CALL.
@@ -41,9 +43,13 @@ def write_modelfile(
     model: Pretrained, folder: Path, gguf_name: str, added_bos: str, adapter: str | None = None
 ) -> None:
     """`added_bos` is what the GGUF file has Ollama put before every prompt. `adapter` names a GGUF file of adapters."""
+    architecture = find_architecture(model).name
+    if adapter and architecture in OWN_ENGINE:
+        log.warning("Ollama 0.24 cannot apply an adapter to this family of models. For Ollama, use --format gguf.")
+    if architecture == "gemma4" and not model.chat:
+        log.warning('Ollama puts every prompt for Gemma 4 into a chat. To continue a text, send "raw": true.')
     if model.chat:
-        template = ChatTemplate(model.tokenizer, model.stops)
-        chat_format = find_chat_format(template, added_bos, find_architecture(model).name)
+        chat_format = find_chat_format(ChatTemplate(model.tokenizer, model.stops), added_bos, architecture)
     else:
         chat_format = ChatFormat(template="{{ .Prompt }}", hub_template="{{ .Prompt }}")
     stops = _stops(model)
