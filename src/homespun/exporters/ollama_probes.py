@@ -47,7 +47,7 @@ TOOL_CHATS = {
 def probe_chat(shape: str, tools: bool = False) -> Chat:
     markers = (f"Zq{number:05}qZ" for number in count())
     definitions = [_tool(markers), _tool(markers)] if tools else None
-    messages = []
+    messages: list[Message] = []
     unanswered: list[dict[str, Any]] = []
     for word in shape.split():
         if word in ("system", "user"):
