@@ -90,7 +90,7 @@ def each_at_once(engine, sequences):
 
 @pytest.fixture(autouse=True)
 def small_first_cache(monkeypatch):
-    monkeypatch.setattr("homespun.backends.mlx.kv_cache.MIN_CAPACITY", 4)
+    monkeypatch.setattr("homespun.backends.batch_generation.MIN_CACHE_TOKENS", 4)
 
 
 @pytest.mark.parametrize("device", DEVICES)

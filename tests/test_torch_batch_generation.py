@@ -19,7 +19,7 @@ from test_torch_offload import everything
 from homespun.backends import fast_paths
 from homespun.backends.batch_generation import Feed
 from homespun.backends.engine import ExecutionConfig, open_engine
-from homespun.backends.torch import decoder_sequences, linear
+from homespun.backends.torch import linear
 from homespun.backends.torch.kernels import cpu, cpu_decode, plain, sdpa
 from homespun.backends.torch.loss import full_logits
 from homespun.data.batching import IGNORE_INDEX, Batch, Example
@@ -52,7 +52,7 @@ SCRIPT = [
 
 @pytest.fixture(autouse=True)
 def small_caches(monkeypatch):
-    monkeypatch.setattr(decoder_sequences, "MIN_CACHE_TOKENS", 4)  # so that they have to grow
+    monkeypatch.setattr("homespun.backends.batch_generation.MIN_CACHE_TOKENS", 4)  # so that they have to grow
     yield
     fast_paths.set_disabled(())
 

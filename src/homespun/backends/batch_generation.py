@@ -6,6 +6,26 @@ from typing import NamedTuple, Protocol
 from homespun.backends.sampling import Draw, Sampled
 from homespun.data.batching import ImageRef
 
+MIN_CACHE_TOKENS = 256  # enough for a short answer never to copy its cache
+
+
+class CacheShape(NamedTuple):
+    """What a KV cache has room for. It grows by doubling, and is freed only when its last sequence has ended."""
+
+    slots: int = 0
+    tokens: int = 0  # in each
+
+    def grown(self, slots: int, tokens: int) -> "CacheShape":
+        """Once it has held so many slots, of which the longest has so many tokens."""
+        return CacheShape(
+            slots=max(self.slots, _power_of_two(slots)),
+            tokens=max(self.tokens, _power_of_two(tokens), MIN_CACHE_TOKENS),
+        )
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
 
 class Feed(NamedTuple):
     """The tokens that one sequence gains in a forward pass: a chunk of its prompt, or its latest token.

@@ -1,6 +1,6 @@
 """The interface between the one training loop and the frameworks, and the choice of an engine for a device."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +72,12 @@ class Engine(Protocol):
 
         The tensors that `execution.offload` streams need not be among them, and are dropped if they are.
         """
+
+    def shareable_names(self) -> set[str]:
+        """The tensors that another engine can compute with too: those of the base, if none is streamed or trained."""
+
+    def share_tensors(self, owner: "Engine", names: Collection[str]) -> None:
+        """Before loading the rest, use these shareable tensors of an engine with the same device and precision."""
 
     def get_tensor(self, name: str) -> Array:
         """One tensor, perhaps as a view that the next step changes."""
@@ -214,6 +220,16 @@ def open_engine(
     from homespun.backends.mlx.engine import MlxEngine
 
     return release_after_call(MlxEngine(device, model_spec, execution, optimizer, tower, base_files), device)
+
+
+def switch_to(device: Device) -> None:
+    """The fast paths and the number of threads hold for all engines. Call this when several take turns."""
+    fast_paths.set_disabled(device.disabled)
+    if device.backend == "torch" and device.kind == "cpu":
+        import torch
+
+        if torch.get_num_threads() != device.threads:
+            torch.set_num_threads(device.threads)
 
 
 def no_tower_training_on_mlx(device_name: str) -> InputError:

@@ -53,6 +53,17 @@ def release_after_call(engine: Engine, device: Device) -> Engine:
     return engine
 
 
+def empty_caches(device: Device) -> None:
+    """Give the system the memory that the device's framework has freed, and keeps for its next tensors."""
+    if device.backend == "mlx":
+        import_mlx().clear_cache()
+    elif device.kind != "cpu":
+        import torch
+
+        (torch.cuda if device.kind == "cuda" else torch.mps).empty_cache()
+    release_heap()
+
+
 def _collect(engine: weakref.ref[object]) -> None:
     if engine() is not None:  # it is in a cycle
         gc.collect()

@@ -10,6 +10,10 @@ from homespun.model.rope_config import RopeConfig
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 
 
+class PromptTooLong(InputError):
+    """The prompt leaves no room for an answer, in the model's context or in the memory."""
+
+
 class Context(NamedTuple):
     tokens: float = math.inf  # a longer prompt is refused
     ends_answers: bool = True  # whether the prompt and its answer together must fit too
@@ -20,7 +24,7 @@ class Context(NamedTuple):
 
     def require_room(self, prompt_tokens: int, name: str) -> None:
         if prompt_tokens > self.tokens or self.limit(prompt_tokens + 1) == prompt_tokens:
-            raise InputError(
+            raise PromptTooLong(
                 f"{name} has {prompt_tokens:,} tokens, which leaves no room for an answer in the model's context of "
                 f"{self.tokens:,} tokens. Shorten it, or use a model with a longer context."
             )

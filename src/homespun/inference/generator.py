@@ -8,25 +8,19 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from homespun.backends.engine import Engine
-from homespun.data.batching import ImageRef
 from homespun.data.chat_template import ChatTemplate
 from homespun.data.formats import Chat, Message, read_chat
-from homespun.data.image_tokens import expand_image_tokens, locate_image, require_image_grid
 from homespun.data.tokenizer import Tokenizer
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
 from homespun.inference.answer_text import AnswerText
 from homespun.inference.cache_size import cache_size, require_cache_room
 from homespun.inference.completion import Completion
-from homespun.inference.context import Context, model_context
-from homespun.inference.detokenizer import Detokenizer
+from homespun.inference.context import Context
 from homespun.inference.loading import load_engine
-from homespun.inference.markers import answer_markers, opened_reasoning, reasoning_markers
+from homespun.inference.prompter import EncodedPrompt, Prompter
 from homespun.inference.sampler import Sampler
 from homespun.inference.scheduler import Request, Scheduler
 from homespun.loading.pretrained import Pretrained
@@ -40,12 +34,6 @@ log = logging.getLogger(__name__)
 IMAGE_PLACEHOLDER = "<image>"
 
 Prompt = str | Sequence[Message] | Chat
-
-
-class EncodedPrompt(NamedTuple):
-    ids: list[int]
-    is_chat: bool
-    image_refs: Sequence[ImageRef] = ()
 
 
 @dataclass
@@ -64,24 +52,17 @@ class Generator:
     reload: Callable[[bool], Engine] | None = None
 
     @cached_property
+    def prompter(self) -> Prompter:
+        config = self.engine.model_spec.config
+        return Prompter(config, self.tokenizer, self.stops, self.chat, self.parse_special_tokens, self.trained_seq_len)
+
+    @property
     def context(self) -> Context:
-        return model_context(self.engine.model_spec.config, self.trained_seq_len)
+        return self.prompter.context
 
-    @cached_property
+    @property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.stops)
-
-    @cached_property
-    def _answer_markers(self) -> set[int]:
-        return answer_markers(self.template)
-
-    @cached_property
-    def _text_tokenizer(self) -> Tokenizer:
-        if not self.parse_special_tokens:
-            return self.tokenizer
-        tokenizer = self.tokenizer.replace()  # a copy, as others share the original
-        tokenizer.backend.encode_special_tokens = False
-        return tokenizer
+        return self.prompter.template
 
     def stream(self, prompt: Prompt, sampler: Sampler, images: Sequence[str | Path] = ()) -> Iterator[str]:
         """The new text, piece by piece. `images` go where the messages say <image>, or else before the first message.
@@ -117,7 +98,7 @@ class Generator:
         """Raises InputError, which begins with `name`, if the model cannot answer the prompt."""
         _require_unicode(prompt, name)
         if isinstance(prompt, str) and not (self.chat or images):
-            encoded = self._encode_text(prompt)
+            encoded = self.prompter.encode_text(prompt)
         else:
             try:
                 encoded = self._encode_chat(self._as_chat(prompt, images))
@@ -139,7 +120,7 @@ class Generator:
         if not prompts:
             return
         requests = [
-            Request(prompt.ids, sampler, self._stop_ids(prompt, sampler), prompt.image_refs, top_logprobs)
+            self.prompter.request(prompt, sampler, top_logprobs)
             for prompt, sampler in zip(prompts, samplers, strict=True)
         ]
         indices = {request: index for index, request in enumerate(requests)}
@@ -171,28 +152,8 @@ class Generator:
         answers = "The answer" if count == 1 else f"{count:,} answers"
         log.warning(f"{answers} ended early, at {capacity:,} tokens with the prompt, which is {limit}.")
 
-    def _stop_ids(self, prompt: EncodedPrompt, sampler: Sampler) -> set[int]:
-        """A special token may never appear in the text, so one that is a stop string stops by its id."""
-        specials = self.tokenizer.specials
-        stops = {*self.stops, *(specials[stop] for stop in sampler.stop_strings if stop in specials)}
-        return stops | {self.template.stop_id} if prompt.is_chat else stops
-
     def answer_text(self, index: int, request: Request, is_chat: bool) -> AnswerText:
-        if not is_chat:
-            tokenizer = self._text_tokenizer
-            shown = tokenizer.specials.values() if self.parse_special_tokens else reasoning_markers(tokenizer)
-            return AnswerText(index, request, Detokenizer(tokenizer, request.prompt, shown))
-        detokenizer = Detokenizer(self.tokenizer, shown=self._answer_markers)
-        opening = opened_reasoning(self.tokenizer, request.prompt)
-        # Some chat templates put a space before the answer, which the model learns to write.
-        return AnswerText(index, request, detokenizer, opening, strips_space=not opening)
-
-    def _encode_text(self, prompt: str) -> EncodedPrompt:
-        tokenizer = self._text_tokenizer
-        bos_text = tokenizer.decode(tokenizer.bos_ids, special=True)
-        ids = tokenizer.bos_ids + tokenizer.encode(prompt.removeprefix(bos_text))
-        # With no prompt, the model continues from the end of a document.
-        return EncodedPrompt(ids or [tokenizer.eos_id], is_chat=False)
+        return self.prompter.answer_text(index, request, is_chat)
 
     def _as_chat(self, prompt: Prompt, images: Sequence[str | Path]) -> Chat:
         if isinstance(prompt, Chat):
@@ -205,17 +166,10 @@ class Generator:
         return read_chat({"messages": messages, "system": self.system, "images": [str(image) for image in images]})
 
     def _encode_chat(self, chat: Chat) -> EncodedPrompt:
-        if not self.parse_special_tokens:
-            chat = self.template.escape(chat)
-        text = self.template.render_prompt(chat, self.thinking)
-        if not chat.images:
-            return EncodedPrompt(self.template.backend.encode(text).ids, is_chat=True)
-        paths = [locate_image(name, Path()) for name in chat.images]
-        self._require_tower()
-        image_grid = require_image_grid(self.engine.model_spec.config.image_grid)
-        ids = self.template.backend.encode(image_grid.with_placeholders(text, self.template.spell)).ids
-        expanded = expand_image_tokens(np.array(ids), paths, self.template, image_grid)
-        return EncodedPrompt(expanded.ids.tolist(), is_chat=True, image_refs=expanded.image_refs)
+        text = self.prompter.render(chat, self.thinking)
+        if chat.images:
+            self._require_tower()
+        return self.prompter.encode_rendered(text, chat.images)
 
     def _require_tower(self) -> None:
         if self.reload is None:
@@ -229,6 +183,7 @@ class Generator:
             self.engine = self.reload(False)
             raise
         self.reload = None
+        del self.prompter  # its config lacks the tower
 
 
 def open_generator(

@@ -19,6 +19,7 @@ from homespun.planning.offload_cost import describe
 from homespun.planning.offloading import Traffic
 from homespun.selftest.trial import Trial
 from homespun.selftest.verdicts import without_failed_copies, without_failed_paths
+from homespun.settings.schema import Settings
 from homespun.settings.validation import validate_settings
 from homespun.storage.disks import free_space
 from homespun.storage.files import cache_folder
@@ -41,26 +42,36 @@ def load_engine(
     settings = validate_settings(
         {"device": device, "precision": precision, "memory_limit": memory_limit, "offload": offload}
     )
-    model_spec = model.model_spec
     require_streamable(model, settings.offload)
-    target = single_device(settings.device, model_spec, settings)
+    target = single_device(settings.device, model.model_spec, settings)
+    planner, execution = plan_engine(model, target, settings, seq_len)
+    target = tested_device(model, planner, execution)
+    execution = replace(execution, image_cache=IMAGE_CACHE_BYTES, kv_cache=planner.cache_budget(execution))
+    return load_planned(model, target, execution, planner.peak_with_slots(execution), base_files(model))
+
+
+def plan_engine(
+    model: Pretrained, target: Device, settings: Settings, seq_len: int
+) -> tuple[InferencePlanner, ExecutionConfig]:
+    """Raises InputError if the model does not fit."""
     has_runs_limit = not settings.memory_limit and 0 < model.offload_limit < target.budget
     if has_runs_limit:
         target = replace(target, budget=model.offload_limit)
 
-    files = base_files(model)
-    planner = InferencePlanner(model_spec, target, seq_len, stored_dtype=model.stored_dtype)
-    execution = planner.choose(_precisions(settings.precision, target, model_spec), settings.offload)
+    planner = InferencePlanner(model.model_spec, target, seq_len, stored_dtype=model.stored_dtype)
+    execution = planner.choose(_precisions(settings.precision, target, model.model_spec), settings.offload)
     if not planner.fits(execution):
         raise _does_not_fit(model, planner, execution, settings.offload, bool(settings.memory_limit or has_runs_limit))
-    if shortage := disk_shortage(files, execution):
+    if shortage := disk_shortage(base_files(model), execution):
         raise InputError(f"{shortage}. Free some space, or set HOMESPUN_CACHE to a folder on another disk.")
     if execution.offload:
         _announce_streaming(model, planner, execution, has_runs_limit)
+    return planner, execution
 
-    target = without_failed_paths(target, Trial.like(target, model_spec, execution.precision))
-    execution = replace(execution, image_cache=IMAGE_CACHE_BYTES, kv_cache=planner.cache_budget(execution))
-    return load_planned(model, target, execution, planner.peak_with_slots(execution), files)
+
+def tested_device(model: Pretrained, planner: InferencePlanner, execution: ExecutionConfig) -> Device:
+    """The plan's device, without the fast paths that fail their self-test."""
+    return without_failed_paths(planner.device, Trial.like(planner.device, model.model_spec, execution.precision))
 
 
 def load_planned(model: Pretrained, device: Device, execution: ExecutionConfig, peak: int, files: BaseFiles) -> Engine:

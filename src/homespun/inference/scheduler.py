@@ -31,6 +31,15 @@ class Request:
     stops: Collection[int] = ()  # the ids that end the answer
     image_refs: Sequence[ImageRef] = ()
     top_logprobs: int | None = None  # as in `Draw`
+    answered: Sequence[int] = ()  # the tokens that it had when it lost its slot. It goes on as if it had kept that
+
+
+class LogitsNotFinite(HomespunError):
+    def __init__(self, request: Request) -> None:
+        super().__init__(
+            "The model's logits are not finite (NaN or inf). Try an earlier --checkpoint, or --precision float32."
+        )
+        self.request = request
 
 
 class NewToken(NamedTuple):
@@ -53,6 +62,10 @@ class _Sequence:
     def unread(self) -> int:
         return len(self.tokens) - self.fed
 
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens)
+
 
 @dataclass(eq=False, kw_only=True)
 class _Answer(_Sequence):
@@ -62,6 +75,11 @@ class _Answer(_Sequence):
 
     def __post_init__(self) -> None:
         self.random = np.random.default_rng(self.request.sampler.seed)
+        self.random.random(len(self.request.answered))  # each token has used one number
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.request.prompt)
 
     @property
     def generated(self) -> int:
@@ -112,7 +130,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if not 0 < len(request.prompt) < self._capacity:
             raise InputError(f"A prompt must have from 1 to {self._capacity - 1} tokens, not {len(request.prompt)}.")
-        answer = _Answer(list(request.prompt), request.image_refs, None, request=request, vocab_size=self._vocab_size)
+        tokens = [*request.prompt, *request.answered]
+        answer = _Answer(tokens, request.image_refs, None, request=request, vocab_size=self._vocab_size)
         usable = (prefix for prefix in self._prefixes if self._can_start_from(answer, prefix))
         answer.source = max(usable, key=lambda prefix: len(prefix.tokens), default=None)
         self._waiting[request] = answer
@@ -213,6 +232,8 @@ class Scheduler:
         return length if length >= max(self._first_chunk(first), self._first_chunk(second)) else 0
 
     def _can_start_from(self, answer: _Answer, prefix: _Sequence) -> bool:
+        if answer.request.answered:
+            return False
         length = len(prefix.tokens)
         if answer.tokens[length - 1 : length] != prefix.tokens[-1:]:  # a quick way to rule out most of a long queue
             return False
@@ -234,10 +255,12 @@ class Scheduler:
         room = PREFILL_CHUNK
         for sequence in [*self._running.values(), *self._prefixes]:
             least = 1 if sequence.fed else self._first_chunk(sequence)
-            if sequence.unread == 1:
+            # A first feed says which tokens attend both ways, so it never goes beyond the prompt.
+            most = sequence.unread if sequence.fed else sequence.prompt_length
+            if most == 1:
                 chunks.append((sequence, 1))
-            elif sequence.unread and (least <= room or room == PREFILL_CHUNK):
-                size = max(least, min(sequence.unread, room))
+            elif most and (least <= room or room == PREFILL_CHUNK):
+                size = max(least, min(most, room))
                 chunks.append((sequence, size))
                 room -= size
         return chunks
@@ -245,8 +268,8 @@ class Scheduler:
     def _first_chunk(self, sequence: _Sequence) -> int:
         """The fewest tokens to start with. Neither images nor tokens that attend both ways can be split."""
         if sequence.image_refs:
-            return len(sequence.tokens)
-        return max(1, min(self._bidirectional_tokens, len(sequence.tokens)))
+            return sequence.prompt_length
+        return max(1, min(self._bidirectional_tokens, sequence.prompt_length))
 
     def _drawing_after(self, sequence: _Sequence) -> list[_Answer]:
         """Those whose next token follows this sequence. Requests with one prompt draw before they have slots."""
@@ -261,9 +284,7 @@ class Scheduler:
 
     def _append(self, answer: _Answer, sampled: Sampled) -> NewToken:
         if sampled.token == self._vocab_size:
-            raise HomespunError(
-                "The model's logits are not finite (NaN or inf). Try an earlier --checkpoint, or --precision float32."
-            )
+            raise LogitsNotFinite(answer.request)
         request = answer.request
         answer.tokens.append(sampled.token)
         answer.seen[sampled.token] = True

@@ -76,6 +76,11 @@ class ModelSpec:
     def trained(self) -> dict[str, TensorSpec]:
         return {name: spec for name, spec in self.tensors.items() if spec.trained}
 
+    @cached_property
+    def base_names(self) -> set[str]:
+        """The tensors that are not part of an adapter."""
+        return {name for name, _ in self._base_tensors()}
+
     @property
     def saved(self) -> list[str]:
         """What a checkpoint holds. A frozen tower is in it, so that a full fine-tune needs no base."""

@@ -1,18 +1,23 @@
 """The runs and the models that a server offers. A request's name is only ever looked up here, and never opened."""
 
 import contextlib
+import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from homespun.errors import InputError, did_you_mean
+from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import answers_messages, open_model
 from homespun.model.families import OPTIONAL_TOWERS, VISION_FAMILIES
-from homespun.runs.folder import RunFolder
+from homespun.runs.folder import RUNS, RunFolder
 from homespun.runs.status import UNREADABLE, folders_in
 from homespun.serving.refusals import UnknownModel
 from homespun.storage import hub
+
+MAX_REMEMBERED_RUNS = 4096
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,15 @@ class ListedModel:
     created: int  # in Unix time
     run: RunFolder | None = None  # the run itself, or for a base, the first run that was fine-tuned from it
     is_base: bool = False  # whether it is listed as the base of `run`
-    source: str = ""  # the folder or the hub id of a model that was named, and is not a run
+    published: Pretrained | None = field(default=None, repr=False)  # a model folder or hub model that was named
+
+
+class _Origin(NamedTuple):
+    """A manifest's `base`."""
+
+    name: str
+    version: str
+    key: str
 
 
 class Catalog:
@@ -35,14 +48,18 @@ class Catalog:
 
     def __init__(self, names: Sequence[str | Path] = (), trusted: bool = False) -> None:
         self.named: list[str] = []  # what each of `names` is called here
+        self._parent = RUNS.absolute()  # a notebook may change its folder later
         self._named_runs: dict[str, RunFolder] = {}
         self._named_models: dict[str, ListedModel] = {}
+        self._named_keys: dict[str, str] = {}  # the names of those models, by the key of their weights
         for name in names:
             self._add(name, trusted)
 
     def runs(self) -> dict[str, RunFolder]:
         """By name. Some may be damaged, or of a newer format."""
-        folders = self._named_runs if self.named else {folder.path.name: folder for folder in folders_in()}
+        folders = self._named_runs
+        if not self.named:
+            folders = {folder.path.name: folder for folder in folders_in(self._parent)}
         return {name: folder for name, folder in folders.items() if _exists(folder)}
 
     def models(self) -> dict[str, ListedModel]:
@@ -51,19 +68,19 @@ class Catalog:
         described = []
         for name, folder in runs.items():
             with contextlib.suppress(*UNREADABLE):
-                described.append(_describe_run(name, folder))
+                stat = (folder.path / "run.json").stat()
+                described.append(_describe_run(name, folder.path, (stat.st_ino, stat.st_mtime_ns, stat.st_size)))
 
         models = dict(self._named_models)
-        base_names: dict[str, str] = {}  # by the key of the weights
+        base_names = dict(self._named_keys)
         # The oldest run goes first, so that a new one never changes what a name stands for.
         for model, origin in sorted(described, key=lambda pair: (pair[0].created, pair[0].name)):
             assert model.run
-            if origin and origin["key"] not in base_names:
-                base_name = _base_name(origin, taken={*runs, *models})
-                base_names[origin["key"]] = base_name
+            if origin and origin.key not in base_names:
+                base_name = base_names[origin.key] = _base_name(origin, taken={*runs, *models})
                 models[base_name] = replace(model, name=base_name, is_base=True)
             if model.run.checkpoints.paths():
-                models[model.name] = replace(model, base=base_names[origin["key"]] if origin else None)
+                models[model.name] = replace(model, base=base_names[origin.key] if origin else None)
         return models
 
     def model(self, name: str) -> ListedModel:
@@ -77,8 +94,8 @@ class Catalog:
     def _add(self, given: str | Path, trusted: bool) -> None:
         folder = RunFolder.find(given)
         is_hub_id = folder is None and hub.is_hub_id(str(given))
-        path = (folder.path if folder else Path(given).expanduser()).absolute()
-        name = str(given) if is_hub_id else path.resolve().name if path.name == ".." else path.name
+        path = Path(os.path.abspath(folder.path if folder else Path(given).expanduser()))
+        name = str(given) if is_hub_id else path.name
         if name in self.named:
             raise InputError(f"Two of the models to serve are called {name}. Leave one out, or rename its folder.")
         self.named.append(name)
@@ -92,8 +109,9 @@ class Catalog:
             chat=model.chat,
             reads_images=_reads_images(model.config),
             created=int(model.path.stat().st_mtime),
-            source=name if is_hub_id else str(path),
+            published=model,
         )
+        self._named_keys[model.key] = name
 
 
 def _exists(folder: RunFolder) -> bool:
@@ -103,25 +121,25 @@ def _exists(folder: RunFolder) -> bool:
         return False
 
 
-def _describe_run(name: str, folder: RunFolder) -> tuple[ListedModel, dict[str, Any] | None]:
-    """With the `base` of its manifest."""
+@lru_cache(MAX_REMEMBERED_RUNS)
+def _describe_run(name: str, path: Path, manifest_state: object) -> tuple[ListedModel, _Origin | None]:
+    """Every request lists the models, so a manifest is read again only if `manifest_state` has changed."""
+    folder = RunFolder(path)
     manifest = folder.manifest()
-    created = int((folder.path / "tokenizer").stat().st_mtime)  # unlike run.json, it is never written again
+    created = int((path / "tokenizer").stat().st_mtime)  # unlike run.json, it is never written again
     model = ListedModel(name, None, answers_messages(folder), _reads_images(manifest.config), created, folder)
-    origin = manifest.base and {
-        key: manifest.base[key] and str(manifest.base[key]) for key in ("name", "version", "key")
-    }
-    return model, origin
+    base = manifest.base
+    return model, _Origin(str(base["name"]), str(base["version"] or ""), str(base["key"])) if base else None
 
 
 def _reads_images(config: dict[str, Any]) -> bool:
     return config.get("model_type") in (*VISION_FAMILIES, *OPTIONAL_TOWERS) and bool(config.get("vision_config"))
 
 
-def _base_name(origin: dict[str, Any], taken: Collection[str]) -> str:
+def _base_name(origin: _Origin, taken: Collection[str]) -> str:
     """A hub id, a model folder's own name, or a run's with its step. Other weights of that name get a suffix."""
-    path = PureWindowsPath(origin["name"])  # this also reads POSIX paths
-    name: str = path.name if path.root else origin["name"]
-    if path.root and origin["version"]:
-        name += f"@{origin['version']}"
-    return f"{name}@{origin['key'][:8]}" if name in taken else name
+    path = PureWindowsPath(origin.name)  # this also reads POSIX paths
+    name = path.name if path.root else origin.name
+    if path.root and origin.version:
+        name += f"@{origin.version}"
+    return f"{name}@{origin.key[:8]}" if name in taken else name

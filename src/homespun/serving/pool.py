@@ -1,26 +1,44 @@
-"""The models that a server has loaded, behind an asyncio interface. One worker thread owns all their engines."""
+"""The models of a server, behind an asyncio interface.
+
+A request passes through these in turn:
+
+    catalog.py          says what its model's name stands for.
+    opened_models.py    opens that model's files, and prompts.py tokenizes the prompt, in a thread of their own.
+    worker.py           waits for room (memory.py), and loads the model if it must (loaded_models.py).
+    batching.py         gives its answers slots, and served_model.py takes a step.
+    answers.py          brings each token back to the event loop.
+"""
 
 import asyncio
-import queue
+import contextlib
+import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from weakref import WeakSet
 
-from homespun.backends.sampling import Sampled
 from homespun.data.formats import Chat
 from homespun.errors import InputError
-from homespun.inference.completion import FinishReason
-from homespun.inference.generator import EncodedPrompt, Generator, open_generator
+from homespun.inference.prompter import Prompter
 from homespun.inference.sampler import Sampler
-from homespun.inference.scheduler import Request, Scheduler
-from homespun.loading.sources import open_base
+from homespun.serving.answers import Answer
+from homespun.serving.answers import AnswerStream as AnswerStream
+from homespun.serving.answers import Piece as Piece
 from homespun.serving.catalog import Catalog
-from homespun.serving.refusals import BadPrompt, ModelUnavailable, PromptTooLong, QueueFull
+from homespun.serving.opened_models import OpenedModels
+from homespun.serving.prompts import UNTIL_CONTEXT_ENDS as UNTIL_CONTEXT_ENDS
+from homespun.serving.prompts import Prompt, encode, request_for
+from homespun.serving.refusals import BadPrompt, Closing, MemoryClaimed, QueueFull
+from homespun.serving.worker import Waiting, Worker
+from homespun.settings.validation import validate_settings
 
-UNTIL_CONTEXT_ENDS = 2**31 - 1  # a Sampler's `max_tokens`, for a request that sets none
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
 MAX_REQUESTS = 256  # answers that are being generated or are waiting
+CLOSING_SECONDS = 10  # for the worker to end its step
 
 
 @dataclass(frozen=True)
@@ -34,81 +52,49 @@ class Placement:
     trusted: bool = False
 
 
-class Piece(NamedTuple):
-    """One new token of one answer."""
-
-    index: int  # type: ignore[assignment]  # of the sampler
-    text: str  # what the answer's text gains, which may be empty
-    sampled: Sampled  # the token. It has log-probabilities unless `top_logprobs` was None
-    finish_reason: FinishReason | None  # None unless this is the answer's last token
-
-
-class AnswerStream:
-    """The pieces of all the answers to one prompt. It must be closed, also if it is never read."""
-
-    def __init__(self, prompt_ids: list[int], answers: int) -> None:
-        self.prompt_ids = prompt_ids
-        self.prompt_tokens = len(prompt_ids)
-        self.closed = False
-        self._unfinished = answers
-        self._loop = asyncio.get_running_loop()
-        self._pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
-
-    def __aiter__(self) -> AsyncIterator[Piece]:
-        return self
-
-    async def __anext__(self) -> Piece:
-        """Raises HomespunError if the model fails."""
-        if not self._unfinished:
-            raise StopAsyncIteration
-        piece = await self._pieces.get()
-        if isinstance(piece, Exception):
-            raise piece
-        self._unfinished -= piece.finish_reason is not None
-        return piece
-
-    def __enter__(self) -> "AnswerStream":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self.closed = True
-
-    def put(self, piece: Piece | Exception) -> None:
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._pieces.put_nowait, piece)
-
-
 class ModelPool:
-    def __init__(self, catalog: Catalog, placement: Placement = Placement(), max_requests: int = MAX_REQUESTS) -> None:
+    def __init__(self, catalog: Catalog, placement: Placement | None = None, max_requests: int = MAX_REQUESTS) -> None:
+        placement = placement or Placement()
+        names = ("device", "precision", "memory_limit", "offload")
+        settings = validate_settings({name: getattr(placement, name) for name in names})
         self.catalog = catalog
-        self._placement = placement
         self._max_requests = max_requests
-        self._models: dict[str, tuple[Generator, Scheduler]] = {}
-        self._answers: dict[Request, tuple[Scheduler, AnswerStream, Any, int]] = {}
-        self._inbox: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+        self._opened = OpenedModels(catalog, placement.trusted)
+        self._lock = threading.Lock()  # for the three below
+        self._closed = False
+        self._streams: WeakSet[AnswerStream] = WeakSet()
+        self._futures: WeakSet[Future[Any]] = WeakSet()
+        self._worker = Worker(self._opened, settings)
 
     @property
     def requests(self) -> int:
         """How many answers are being generated or are waiting."""
-        return len(self._answers)
+        with self._lock:
+            return sum(stream.places for stream in self._streams)
+
+    @property
+    def loaded(self) -> list[str]:
+        """The names of the models that are in memory."""
+        return [model_id.name for model_id in self._worker.loaded.by_id.copy()]
 
     def load(self, name: str) -> None:
-        """Load a model now. This blocks, and raises InputError."""
-        self._call(lambda: self._open(name)).result()
+        """Load a model now, unless a live run needs the memory. This blocks, and raises InputError."""
+        waiting = Waiting(self._opened.get(name))
+        self._watch(waiting.started)
+        self._worker.submit(waiting)
+        try:
+            waiting.started.result()
+        except MemoryClaimed as error:
+            log.warning("%s", error)
 
-    async def prompter(self, name: str) -> Generator:
-        """For its `tokenizer`, `template` and `chat`."""
-        return (await asyncio.wrap_future(self._call(lambda: self._open(name))))[0]
+    async def prompter(self, name: str) -> Prompter:
+        """A model's `tokenizer`, `template` and `chat`. This loads no weights."""
+        return await self._in_thread(lambda: self._opened.get(name).prompter)
 
     async def generate(
         self,
         name: str,
-        prompt: Chat | str | Sequence[int],
+        prompt: Prompt,
         samplers: Sequence[Sampler],
         thinking: bool | None = None,
         top_logprobs: int | None = None,
@@ -118,80 +104,77 @@ class ModelPool:
 
         `answer_start` is appended to a chat's prompt, special tokens and all. It is not part of the pieces.
         """
-        generator = await self.prompter(name)
-        scheduler = self._models[name][1]
-        if len(self._answers) + len(samplers) > self._max_requests:
-            raise QueueFull("The server has too many requests. Try again in a moment.")
-        try:
-            generator.thinking = thinking
-            if isinstance(prompt, Chat):
-                encoded = generator._encode_chat(prompt)
-                encoded.ids.extend(generator.template.backend.encode(answer_start).ids)
-            else:
-                encoded = generator._encode_text(prompt) if isinstance(prompt, str) else EncodedPrompt([*prompt], False)
-        except Exception as error:
-            raise BadPrompt(str(error)) from None
-        try:
-            generator.context.require_room(len(encoded.ids), "The prompt")
-        except InputError as error:
-            raise PromptTooLong(str(error)) from None
-        stream = AnswerStream(encoded.ids, len(samplers))
+        stream = self._open_stream(len(samplers))
 
-        def add() -> None:
+        def prepare() -> Waiting:
+            model = self._opened.get(name)
+            try:
+                model = model.for_prompt(has_images=isinstance(prompt, Chat) and bool(prompt.images))
+            except InputError as error:
+                raise BadPrompt(str(error)) from None
+            encoded = encode(model.prompter, prompt, thinking, answer_start)
+            stream.prompt_ids = encoded.ids
+            answers = []
             for index, sampler in enumerate(samplers):
-                if sampler.max_tokens == UNTIL_CONTEXT_ENDS:
-                    sampler = replace(sampler, max_tokens=generator.engine.model_spec.config.context)
-                stops = generator._stop_ids(encoded, sampler)
-                request = Request(encoded.ids, sampler, stops, encoded.image_refs, top_logprobs)
-                scheduler.add(request)
-                text = generator.answer_text(index, request, encoded.is_chat)
-                self._answers[request] = (scheduler, stream, text, index)
+                request = request_for(model, encoded, sampler, top_logprobs)
+                text = model.prompter.answer_text(index, request, encoded.is_chat, is_started=bool(answer_start))
+                answers.append(Answer(stream, index, request, text))
+            return Waiting(model, answers)
 
-        await asyncio.wrap_future(self._call(add))
+        try:
+            waiting = await self._in_thread(prepare)
+            self._watch(waiting.started)
+        except BaseException:
+            stream.places = 0
+            raise
+        self._worker.submit(waiting)
+        try:
+            await asyncio.wrap_future(waiting.started)
+        except BaseException:
+            stream.close()
+            raise
         return stream
 
     def close(self) -> None:
-        """End the open streams with an error, and unload the models. This blocks."""
-        self._inbox.put(None)
-        self._thread.join()
+        """End with an error all that is under way, and unload the models. This blocks for a moment."""
+        with self._lock:
+            self._closed = True
+            futures, streams = list(self._futures), list(self._streams)
+        for future in futures:
+            with contextlib.suppress(InvalidStateError):  # it is done
+                future.set_exception(Closing())
+        for stream in streams:
+            stream.put(Closing())
+        self._worker.close(CLOSING_SECONDS)
 
-    def _call(self, work: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._inbox.put((work, future))
-        return future
+    def _open_stream(self, answers: int) -> AnswerStream:
+        with self._lock:
+            if sum(stream.places for stream in self._streams) + answers > self._max_requests:
+                raise QueueFull(f"The server takes {self._max_requests} answers at a time. Try again in a moment.")
+            stream = AnswerStream(answers)
+            self._streams.add(stream)
+            return stream
 
-    def _open(self, name: str) -> tuple[Generator, Scheduler]:
-        listed = self.catalog.model(name)
-        if name not in self._models:
-            place = self._placement
-            source = listed.run.path if listed.run else listed.source
-            try:
-                if listed.run and listed.is_base:
-                    source = open_base(listed.run.manifest(), place.trusted, listed.run).path
-                generator = open_generator(
-                    source, "last", place.device, place.precision, None, None, place.trusted, None, listed.reads_images
-                )
-            except InputError as error:
-                raise ModelUnavailable(str(error)) from None
-            scheduler = Scheduler(generator.engine, 8, generator.context.limit(4096), generator.tokenizer.size)
-            self._models[name] = generator, scheduler
-        return self._models[name]
+    def _watch(self, future: Future[Any]) -> None:
+        """`close` will end it."""
+        with self._lock:
+            if self._closed:
+                raise Closing
+            self._futures.add(future)
 
-    def _work(self) -> None:
-        while True:
-            while not (self._answers and self._inbox.empty()):
-                if (call := self._inbox.get()) is None:
-                    return
-                work, future = call
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(work())
-                    except Exception as error:
-                        future.set_exception(error)
-            for _, scheduler in self._models.values():
-                for new in scheduler.step():
-                    _, stream, text, index = self._answers[new.request]
-                    stream.put(Piece(index, text.add(new), new.sampled, text.finish_reason))
-                    if text.finish_reason or stream.closed:
-                        scheduler.cancel(new.request)
-                        del self._answers[new.request]
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        """Not in an executor: a download would keep its threads from the page, and the process from ending."""
+        future: Future[T] = Future()
+        self._watch(future)
+
+        def run() -> None:
+            with contextlib.suppress(InvalidStateError):  # it has been cancelled or closed
+                try:
+                    result = work()
+                except Exception as error:
+                    future.set_exception(error)
+                else:
+                    future.set_result(result)
+
+        threading.Thread(target=run, daemon=True).start()
+        return await asyncio.wrap_future(future)

@@ -1,6 +1,7 @@
 """Why the server will not answer a request. Each is raised before the answer begins."""
 
 from homespun.errors import InputError
+from homespun.inference.context import PromptTooLong as PromptTooLong
 
 
 class UnknownModel(InputError):
@@ -16,12 +17,22 @@ class QueueFull(InputError):
 
 
 class NoMemory(InputError):
-    """The model does not fit, beside the live runs and the models that are answering."""
+    """The model does not fit in memory."""
+
+
+class MemoryClaimed(NoMemory):
+    """It is a live run that needs the memory."""
 
 
 class BadPrompt(InputError):
     """The model cannot take the prompt, or an option that came with it."""
 
 
-class PromptTooLong(InputError):
-    """The prompt leaves no room for an answer, in the model's context or in the memory."""
+class Closing(ModelUnavailable):
+    def __init__(self) -> None:
+        super().__init__("The server is shutting down.")
+
+
+def first_line(error: Exception) -> str:
+    """What a client is told of an error that a framework raised."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

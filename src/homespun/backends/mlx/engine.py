@@ -7,7 +7,7 @@ called on a result, so where those calls stand decides how much memory is held a
 
 import logging
 import shutil
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,7 +19,7 @@ import mlx.core as mx
 import numpy as np
 
 from homespun.backends import fast_paths
-from homespun.backends.engine import ExecutionConfig, Tower, frozen_dtype
+from homespun.backends.engine import Engine, ExecutionConfig, Tower, frozen_dtype
 from homespun.backends.mlx import fused
 from homespun.backends.mlx.arrays import packed_lengths, to_numpy
 from homespun.backends.mlx.block_attention import block_masks
@@ -129,6 +129,19 @@ class MlxEngine:
                 array = self.frozen[name] = self._in_frozen_dtype(name, array)
             if slot != "grad":
                 mx.eval(array)  # which frees the copy that came in
+
+    def shareable_names(self) -> set[str]:
+        return set() if self.trained or self.streamed.names else self.model_spec.base_names & self._as_loaded().keys()
+
+    def share_tensors(self, owner: Engine, names: Collection[str]) -> None:
+        assert isinstance(owner, MlxEngine)
+        arrays = owner._as_loaded()
+        self.frozen |= {name: arrays[name] for name in names}
+
+    def _as_loaded(self) -> Weights:
+        """mlx-lm's model takes a base out of `frozen`, and converts some of its tensors."""
+        unconverted: Weights = getattr(self.model, "unconverted", {})
+        return self.frozen | unconverted
 
     def get_tensor(self, name: str) -> Array:
         name, _, slot = name.partition(":")

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
+from homespun.backends.batch_generation import CacheShape
 from homespun.backends.mlx.batched_states import BatchedStates
 from homespun.backends.mlx.feeds import FeedGroup, Feeds
-
-MIN_CAPACITY = 256  # tokens, which is enough for a short answer never to copy its cache
 
 
 class KeyValueCache:
@@ -69,10 +68,10 @@ class KeyValueCache:
         return list(zip(self.buffers, new, strict=True))
 
     def _grow(self, rows: int, length: int) -> None:
-        """To twice what is needed, so that it seldom has to be copied."""
         old_rows, _, old_length, _ = self.buffers[0].shape
-        more_rows = min(self.max_rows, 2 * rows - 1) - old_rows if rows > old_rows else 0
-        more_length = min(self.max_length, max(MIN_CAPACITY, 2 * length)) - old_length if length > old_length else 0
+        grown = CacheShape(old_rows, old_length).grown(rows, length)
+        more_rows = min(self.max_rows, grown.slots) - old_rows
+        more_length = min(self.max_length, grown.tokens) - old_length
         if more_rows or more_length:
             padding = [(0, more_rows), (0, 0), (0, more_length), (0, 0)]
             self.buffers = [mx.pad(buffer, padding) for buffer in self.buffers]

@@ -49,6 +49,7 @@ class MlxLmModel:
         self.modules: dict[str, nn.Module] = dict(self.model.named_modules())  # by mlx-lm's paths
         self.children = dict(self.model)
         self.layers = list(self.model.layers)  # as they were before `_replace_modules`
+        self.unconverted: Weights = {}  # with LoRA: the base's tensors that mlx-lm uses as they were loaded
         self.parameter_names = self._check_weights(weights)
         if model_spec.lora:
             self._take_frozen_base(weights)
@@ -165,7 +166,11 @@ class MlxLmModel:
         return names
 
     def _take_frozen_base(self, weights: Weights) -> None:
-        self._set_base({name: weights.pop(name) for name in self.model_spec.plain})
+        base = {name: weights.pop(name) for name in self.model_spec.plain}
+        self._set_base(base)
+        in_model = {id(parameter) for _, parameter in tree_flatten(self.model.parameters())}
+        self.unconverted = {name: array for name, array in base.items() if id(array) in in_model}
+        del base
         # One at a time, so that each original is freed before the next is converted.
         for _, parameter in tree_flatten(self.model.parameters()):
             mx.eval(parameter)

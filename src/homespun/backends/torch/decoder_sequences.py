@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from homespun.backends.batch_generation import Feed
+from homespun.backends.batch_generation import CacheShape, Feed
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.torch.arrays import to_device
 from homespun.backends.torch.attention import distinct_patterns
@@ -24,14 +24,12 @@ from homespun.model.layers import AttentionConfig, GatedDeltaConfig, LayerConfig
 from homespun.model.rope import rope_positions
 from homespun.storage.safetensors_io import Array
 
-MIN_CACHE_TOKENS = 256
-
 
 class DecoderSequences:
     """The caches double in slots and in tokens as they are needed, and are freed when the last sequence has ended."""
 
     caches: dict[int, KVCache | RecurrentState]  # by layer, without those that borrow their keys and values
-    reserved: tuple[int, int]  # the slots and the tokens for which they have room
+    reserved: CacheShape
 
     def __init__(self, decoder: Decoder, execution: ExecutionConfig, slots: int, capacity: int) -> None:
         self.decoder = decoder
@@ -155,12 +153,12 @@ class DecoderSequences:
     def _reserve(self, slots: int, tokens: int) -> None:
         if tokens > self.capacity:
             raise ValueError(f"A sequence of {tokens} tokens is beyond the capacity of {self.capacity}.")
-        slots = min(max(_power_of_two(slots), self.reserved[0]), len(self.slots))
-        tokens = min(max(_power_of_two(tokens), self.reserved[1], MIN_CACHE_TOKENS), self.capacity)
-        if (slots, tokens) != self.reserved:
+        grown = self.reserved.grown(slots, tokens)
+        shape = CacheShape(min(grown.slots, len(self.slots)), min(grown.tokens, self.capacity))
+        if shape != self.reserved:
             for cache in self.caches.values():
-                cache.reserve(slots, tokens)
-            self.reserved = slots, tokens
+                cache.reserve(shape.slots, shape.tokens)
+            self.reserved = shape
 
     def _contents(self, slot: int) -> list[Tensor]:
         tokens = len(self.slots[slot].tokens)
@@ -173,7 +171,7 @@ class DecoderSequences:
         self.slots[slot] = Slot()
 
     def _free(self) -> None:
-        self.reserved = 0, 0
+        self.reserved = CacheShape()
         self.caches = {
             index: self._empty_cache(layer)
             for index, layer in enumerate(self.config.layers)
@@ -196,7 +194,3 @@ class DecoderSequences:
 def _example(feed: Feed) -> Example:
     inputs = np.array(feed.tokens)
     return Example(inputs=inputs, targets=inputs, image_refs=tuple(feed.image_refs))
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()

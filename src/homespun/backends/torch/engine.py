@@ -22,7 +22,7 @@ from torch import Tensor
 
 from homespun.backends import fast_paths
 from homespun.backends.batch_generation import BatchGeneration
-from homespun.backends.engine import ExecutionConfig, Generation, frozen_dtype
+from homespun.backends.engine import Engine, ExecutionConfig, Generation, frozen_dtype
 from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import from_numpy, to_device, to_numpy
@@ -306,6 +306,16 @@ class TorchEngine:
             del array  # before the next one is read
         if self._is_loaded() and not was_loaded:
             self._lay_out_weights()
+
+    def shareable_names(self) -> set[str]:
+        return set() if self.updater or self.stream else self.model_spec.base_names
+
+    def share_tensors(self, owner: Engine, names: Collection[str]) -> None:
+        assert isinstance(owner, TorchEngine)
+        assert isinstance(owner.weights, WholeWeights) and isinstance(self.weights, WholeWeights)
+        _ = owner.model  # building one of transformers' may replace tensors by views of a joined copy
+        self.weights.tensors |= {name: owner.weights.tensors[name] for name in names}
+        self.weights.joined = list(owner.weights.joined)
 
     def get_tensor(self, name: str) -> Array:
         """With sharded weights this is a collective: every process must ask for the same tensors in the same order."""

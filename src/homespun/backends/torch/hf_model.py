@@ -126,6 +126,14 @@ def _compute_weight_when_read(module: nn.Module, compute: Callable[[], Tensor]) 
 def _join(dims: torch.Size, offsets: Mapping[str, int], tensors: dict[str, Tensor]) -> Tensor:
     """One parameter for several tensors, such as a mixture's experts. Its gradient is handed on to theirs."""
     first = tensors[next(iter(offsets))]
+    storage = first.untyped_storage()
+    is_joined_already = storage.nbytes() == dims.numel() * first.itemsize and all(
+        tensors[name].untyped_storage() is storage and tensors[name].storage_offset() == offset
+        for name, offset in offsets.items()
+    )
+    if is_joined_already and not first.requires_grad:  # by an engine whose tensors these share
+        return first.as_strided((dims.numel(),), (1,), 0).view(dims)
+
     joined = first.new_empty(dims)
     grads = {name: tensors[name].grad for name in offsets}
 
