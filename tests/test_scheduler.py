@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from homespun.inference.scheduler import Request, Scheduler
 
 VOCAB = 50
 STOP = 0
+RESUMED_PROMPT = list(range(1, 21))
 
 
 def next_token(tokens, image_refs, uniform):
@@ -40,7 +42,8 @@ class HashingEngine:
             # What the first feed holds is for good, as the keys of images and of a two-way prefix are.
             first = (list(feed.image_refs), min(len(feed.tokens), self.model_spec.prefix))
             tokens, first = self.held.get(feed.slot, ([], first))
-            assert not (tokens and feed.image_refs) and (not feed.image_refs or feed.draws)
+            assert not (tokens and feed.image_refs)
+            assert not feed.image_refs or feed.draws or feed.tokens == RESUMED_PROMPT  # it is the whole prompt
             tokens = tokens + feed.tokens
             assert feed.tokens and 0 <= feed.slot < self.slots and len(tokens) <= self.capacity
             self.held[feed.slot] = tokens, first
@@ -122,6 +125,20 @@ def test_requests_that_come_and_go_get_what_they_would_alone(prefix, monkeypatch
                     assert (tokens.pop(new.request), new.finish_reason) == alone(new.request, 108, prefix)
             assert len(engine.steps) == steps + was_busy
         assert not tokens and not engine.held
+
+
+@pytest.mark.parametrize(("prefix", "image_refs"), [(0, ()), (30, ()), (10**9, ()), (0, ("a",))])
+def test_a_request_that_lost_its_slot_goes_on_as_if_it_had_kept_it(prefix, image_refs):
+    whole = Request(RESUMED_PROMPT, Sampler(max_tokens=9, seed=3), image_refs=image_refs)
+    expected, _ = alone(whole, prefix=prefix)
+    scheduler = Scheduler(HashingEngine(prefix), 4, 100, VOCAB)
+    tokens = {replace(whole, answered=expected[:done]): expected[:done] for done in (0, 0, 1, 8)}
+    for resumed in tokens:
+        scheduler.add(resumed)
+    while scheduler.busy:
+        for new in scheduler.step():
+            tokens[new.request].append(new.sampled.token)
+    assert list(tokens.values()) == [expected] * 4
 
 
 def test_a_finished_sequence_gives_its_slot_to_a_waiting_one():

@@ -12,6 +12,7 @@ from homespun.data.batching import ImageRef
 from homespun.data.chat_template import ChatTemplate
 from homespun.data.formats import Chat
 from homespun.data.image_tokens import expand_image_tokens, locate_image, require_image_grid
+from homespun.data.reply_syntax import reply_syntax
 from homespun.data.tokenizer import Tokenizer
 from homespun.inference.answer_text import AnswerText
 from homespun.inference.context import Context, model_context
@@ -52,9 +53,13 @@ class Prompter:
         # With no prompt, the model continues from the end of a document.
         return EncodedPrompt(ids or [tokenizer.eos_id], is_chat=False)
 
-    def render(self, chat: Chat, thinking: bool | None) -> str:
-        """`thinking` of None leaves it to the template."""
-        return self.template.render_prompt(chat if self.parse_special_tokens else self.template.escape(chat), thinking)
+    def render(self, chat: Chat, thinking: bool | None, keep_tools: bool = False) -> str:
+        """`thinking` of None leaves it to the template. `keep_tools` is for templates that drop tools or calls."""
+        if not self.parse_special_tokens:
+            chat = self.template.escape(chat)
+        if keep_tools and (chat.tools or any(message.get("tool_calls") for message in chat.messages)):
+            chat = reply_syntax(self.template).adapt(chat)
+        return self.template.render_prompt(chat, thinking)
 
     def encode_rendered(self, text: str, images: Sequence[str]) -> EncodedPrompt:
         """`text` is what `render` made of a chat with these images."""

@@ -46,9 +46,12 @@ class LoadedModels:
             model.count_as_shared(owner)
         while True:
             others = [other for other in self._in_memory(model.device) if other is not model]
-            # A step can take slots from other answers, but loading must fit beside their caches as they are.
-            caches = 0 if is_loaded else sum(other.cache_bytes(other.reserved) for other in others)
-            if caches + model.bytes_for(prompt_tokens) <= self._memory.cache_budget([*others, model]):
+            needed = model.bytes_for(prompt_tokens)
+            if not is_loaded:  # a step can take slots away, but loading must fit beside the answers as they are
+                needed += sum(other.cache_bytes(other.reserved) for other in others)
+                accepted = (other.bytes_for(answer.length) for answer, other in self.answers.items() if other in others)
+                needed = max([needed, *accepted])
+            if needed <= self._memory.cache_budget([*others, model]):
                 return True
             if not self._unload_one(model.device, "to make room", for_model=model):
                 return False

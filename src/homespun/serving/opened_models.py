@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from homespun.comparing.measuring import PLAIN_USER_TURN
 from homespun.data.chat_template import plain_template
-from homespun.errors import InputError
 from homespun.inference.prompter import Prompter
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.sources import open_base, open_model
 from homespun.loading.towers import has_unloaded_tower, with_tower
 from homespun.runs.checkpoints import WEIGHTS
 from homespun.runs.folder import RunFolder
+from homespun.runs.status import UNREADABLE
 from homespun.serving.catalog import Catalog, ListedModel
 from homespun.serving.refusals import ModelUnavailable
 
@@ -67,7 +67,7 @@ class OpenedModels:
             if model is None or model.id != model_id:
                 try:
                     model = _open(listed, model_id, self._trusted)
-                except (InputError, OSError) as error:
+                except UNREADABLE as error:
                     raise ModelUnavailable(f"{name} cannot be opened. {error}") from None
             model.last_used = time.monotonic()
             self._opened[name] = listed, model

@@ -24,7 +24,7 @@ def encode(prompter: Prompter, prompt: Prompt, thinking: bool | None, answer_sta
     """Raises BadPrompt or PromptTooLong."""
     try:
         if isinstance(prompt, Chat):
-            text = prompter.render(prompt, thinking) + answer_start
+            text = prompter.render(prompt, thinking, keep_tools=True) + answer_start
             _refuse_huge(prompter, text)
             encoded = prompter.encode_rendered(text, prompt.images)
         elif thinking is not None or answer_start:
@@ -55,8 +55,9 @@ def request_for(model: OpenedModel, prompt: EncodedPrompt, sampler: Sampler, top
         except ValueError as error:
             raise BadPrompt(f"logit_bias cannot be used: {error}.") from None
     if sampler.max_tokens == UNTIL_CONTEXT_ENDS and prompter.context.limit(UNTIL_CONTEXT_ENDS) == UNTIL_CONTEXT_ENDS:
-        # This model would write for ever. A run that was pretrained here has no other context than its rows' length.
-        sampler = replace(sampler, max_tokens=prompter.config.context)
+        # Nothing else would end it, as with a run that was pretrained here. A longer prompt gets a context's worth.
+        room = prompter.config.context - len(prompt.ids)
+        sampler = replace(sampler, max_tokens=room if room > 0 else prompter.config.context)
     if prompt.is_chat and model.chat_stops:
         sampler = replace(sampler, stop=[*sampler.stop_strings, *model.chat_stops])
     return prompter.request(prompt, sampler, top_logprobs)

@@ -88,12 +88,13 @@ class Worker:
             try:
                 self._review_if_due()
                 self._start_waiting()
-                self._step()
+                if self.loaded.answers:
+                    self._step()
+                    continue
             except Exception as error:  # such as a card that has failed. The next request starts afresh
                 log.warning("Unloading all the models, after an error: %s", first_line(error))
                 self._drop_everything(HomespunError(f"The server failed: {first_line(error)}"))
-            if not self.loaded.answers:
-                self._wake.wait(REVIEW_SECONDS)
+            self._wake.wait(REVIEW_SECONDS)
         self._drop_everything(Closing())
         self._opened.forget()
 
@@ -124,6 +125,8 @@ class Worker:
                 waiting.finish()
             except HomespunError as error:
                 waiting.refuse(error.with_traceback(None))
+            except Exception as error:  # what is wrong with one model is no reason to stop the others
+                waiting.refuse(ModelUnavailable(f"{waiting.model.id.name} cannot be used: {first_line(error)}"))
             self._line.popleft()
 
     def _drop_unwanted(self) -> None:
