@@ -10,6 +10,8 @@ from homespun.serving.catalog import Catalog
 from homespun.serving.pool import ModelPool, Placement
 
 QUESTION = "Who cards the wool?"
+# With few tokens to draw from, rounding hardly ever decides a draw.
+SAMPLING = {"temperature": 1.0, "top_k": 4, "seed": 1}
 END = 298  # of an answer, in chat_support's model
 
 
@@ -18,7 +20,7 @@ def asked(text=QUESTION):
 
 
 def sampler(max_tokens=12, **options):
-    return BiasedSampler(**{"max_tokens": max_tokens, "temperature": 1.0, "seed": 1} | options)
+    return BiasedSampler(**{"max_tokens": max_tokens, **SAMPLING} | options)
 
 
 def endless(max_tokens=400, **options):

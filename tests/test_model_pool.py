@@ -14,6 +14,7 @@ from library_support import write_architecture
 from pool_support import (
     END,
     QUESTION,
+    SAMPLING,
     ask,
     asked,
     endless,
@@ -62,7 +63,7 @@ def pool(home):
 
 
 def generated(name, device="cpu", **options):
-    return homespun.generate(name, QUESTION, device=device, max_tokens=12, temperature=1.0, seed=1, **options)
+    return homespun.generate(name, QUESTION, device=device, max_tokens=12, **SAMPLING, **options)
 
 
 def buffers(pool, name):
