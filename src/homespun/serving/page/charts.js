@@ -73,7 +73,9 @@ function content(runs, controls) {
   const axis = xAxis(controls.field, Math.max(...runs.map((run) => run.end(controls.field))));
   const grid = (kind, isLeading) => {
     const members = [...groups].filter(([, [{ chart }]]) => chart.leading === isLeading);
-    const charts = members.map(([key, group]) => h("line-chart", { key, chart: describe(group, runs, axis, controls) }));
+    const charts = members.map(([key, group]) =>
+      h("line-chart", { key, chart: describe(group, runs, axis, controls) }),
+    );
     return h("div", { key: kind, class: `chart-grid ${kind}` }, charts);
   };
   return [toolbar(axis, controls), grid("leading", true), grid("details", false)];
@@ -145,7 +147,16 @@ function toolbar(axis, { field, zoom, isLog, smoothing }) {
     const onchange = ({ target }) => go({ [name]: target.value === "" ? null : toField(target.valueAsNumber, axis) });
     const value = x === null ? "" : Number((x / axis.scale).toFixed(3));
     const label = `Zoom ${name} ${axis.name}`;
-    return h("input", { key: name, type: "number", min: 0, step: "any", value, placeholder, onchange, "aria-label": label });
+    return h("input", {
+      key: name,
+      type: "number",
+      min: 0,
+      step: "any",
+      value,
+      placeholder,
+      onchange,
+      "aria-label": label,
+    });
   };
   const reset = { class: "button", href: href({ from: null, to: null }), "aria-disabled": !zoom && "true" };
   const scales = [

@@ -58,7 +58,10 @@ function content(offered, run) {
   };
   const isChat = models.some((model) => model.chat);
   const invitation = isChat
-    ? emptyState("Ask something", left ? "Both models answer, each in a conversation of its own." : "The model answers here.")
+    ? emptyState(
+        "Ask something",
+        left ? "Both models answer, each in a conversation of its own." : "The model answers here.",
+      )
     : emptyState("Begin a text", "A pretrained model does not answer messages. It goes on with what you write.");
   return [
     h(
@@ -69,7 +72,11 @@ function content(offered, run) {
       h("button", { type: "button", class: "last", onclick: clear }, "New chat"),
     ),
     optionsForm(isChat),
-    h("div", { key: "turns", class: "stack turns" }, conversation.turns.length ? conversation.turns.map(turn) : invitation),
+    h(
+      "div",
+      { key: "turns", class: "stack turns" },
+      conversation.turns.length ? conversation.turns.map(turn) : invitation,
+    ),
     composer(conversation, models, isChat),
   ];
 }
@@ -80,9 +87,18 @@ function optionsForm(isChat) {
       if (target.reportValidity()) options[name] = target.valueAsNumber;
       redraw();
     };
-    return h("label", {}, label, h("input", { type: "number", required: true, ...limits, value: options[name], onchange }));
+    return h(
+      "label",
+      {},
+      label,
+      h("input", { type: "number", required: true, ...limits, value: options[name], onchange }),
+    );
   };
-  const system = h("textarea", { rows: 2, value: options.system, oninput: (event) => (options.system = event.target.value) });
+  const system = h("textarea", {
+    rows: 2,
+    value: options.system,
+    oninput: (event) => (options.system = event.target.value),
+  });
   const summary = `temperature ${options.temperature}, up to ${counted(options.maxTokens, "token")}`;
   return h(
     "details",
@@ -153,7 +169,15 @@ function composer(conversation, models, isChat) {
   return h(
     "div",
     { key: "composer", class: "composer" },
-    h("textarea", { id: "message", rows: 2, value: draft.text, placeholder: label, "aria-label": label, oninput, onkeydown }),
+    h("textarea", {
+      id: "message",
+      rows: 2,
+      value: draft.text,
+      placeholder: label,
+      "aria-label": label,
+      oninput,
+      onkeydown,
+    }),
     h("button", { type: "button", class: "primary", onclick }, action),
     readsImages && imagePicker(),
   );

@@ -38,7 +38,8 @@ function scores({ models, modified }) {
 }
 
 function row({ number, place, prompt, reference, answers }) {
-  const message = (role, text) => h("div", { class: "prompt" }, h("h3", { class: "role" }, capitalized(role)), prose(text));
+  const message = (role, text) =>
+    h("div", { class: "prompt" }, h("h3", { class: "role" }, capitalized(role)), prose(text));
   return h(
     "article",
     { key: number, class: "card" },

@@ -63,7 +63,8 @@ function byKey(children) {
 
 function updateText(node, text) {
   if (text === node.data) return;
-  if (text.startsWith(node.data)) node.appendData(text.slice(node.length)); // a selection in it survives
+  if (text.startsWith(node.data))
+    node.appendData(text.slice(node.length)); // a selection in it survives
   else node.data = text;
 }
 

@@ -107,7 +107,9 @@ class LineChart extends HTMLElement {
   }
 
   #moveByKey(event) {
-    const xs = this.#chart.lines.map((line) => line.x ?? []).sort((a, b) => b.at(-1) - a.at(-1) || b.length - a.length)[0];
+    const xs = this.#chart.lines
+      .map((line) => line.x ?? [])
+      .sort((a, b) => b.at(-1) - a.at(-1) || b.length - a.length)[0];
     if (!(event.key in KEY_MOVES) || event.altKey || event.metaKey || !xs.length) return;
     event.preventDefault();
     const index = nearest(xs, this.#cursor) + KEY_MOVES[event.key];
@@ -123,7 +125,11 @@ class LineChart extends HTMLElement {
     // The values are read out as the keys move along them, but not at each of a live run's updates.
     this.#legend.ariaLive = place && this.#plot.matches(":focus-visible") ? "polite" : "off";
     this.#legend.ariaAtomic = "true";
-    render(this.#caption, h("h2", {}, title), h("span", { class: "note" }, [...notes, place].filter(Boolean).join(" · ")));
+    render(
+      this.#caption,
+      h("h2", {}, title),
+      h("span", { class: "note" }, [...notes, place].filter(Boolean).join(" · ")),
+    );
 
     const entry = (line, isOnly) =>
       h(
@@ -134,7 +140,12 @@ class LineChart extends HTMLElement {
         h("b", {}, format(valueAt(line, this.#cursor))),
       );
     const ofRun = ([name, own]) =>
-      h("li", { class: `color-${own[0].color}` }, name && runName(name), ...own.map((line) => entry(line, own.length === 1)));
+      h(
+        "li",
+        { class: `color-${own[0].color}` },
+        name && runName(name),
+        ...own.map((line) => entry(line, own.length === 1)),
+      );
     const runs = [...Map.groupBy(lines, (line) => line.run)];
     render(this.#legend, place && h("li", { key: "place", class: "unseen" }, place), runs.map(ofRun));
   }

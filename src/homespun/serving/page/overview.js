@@ -86,7 +86,10 @@ function figuresOfSeveral(details) {
     runName(run.name),
     leading ? `${leading.label} ${leading.text}` : "–",
     [whole(run.step), run.steps > 0 && h("span", { class: "note" }, ` of ${whole(run.steps)}`)],
-    [duration(seconds), run.seconds_left != null && h("span", { class: "note" }, `, ${duration(run.seconds_left)} left`)],
+    [
+      duration(seconds),
+      run.seconds_left != null && h("span", { class: "note" }, `, ${duration(run.seconds_left)} left`),
+    ],
     speed(run.tokens_per_second),
     size(memory_bytes),
     [stateBadge(run), stopButton(run)],

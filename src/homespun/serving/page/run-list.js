@@ -46,11 +46,13 @@ function item(run) {
   const checked = selected.includes(run.name);
   const onchange = (event) => {
     const others = selected.filter((name) => name !== run.name);
-    if (checked && !others.length) event.target.checked = true; // one run always stays selected
+    if (checked && !others.length)
+      event.target.checked = true; // one run always stays selected
     else go({ run: checked ? others : [...others, run.name] });
   };
   const checkbox = h("input", { type: "checkbox", checked, onchange, "aria-label": `Show ${run.name}` });
-  const place = run.seconds_left == null ? run.step > 0 && `step ${whole(run.step)}` : `${duration(run.seconds_left)} left`;
+  const place =
+    run.seconds_left == null ? run.step > 0 && `step ${whole(run.step)}` : `${duration(run.seconds_left)} left`;
   return h(
     "li",
     { key: run.name, class: checked && `selected color-${colorOf(run.name)}` },

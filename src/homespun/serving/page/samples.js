@@ -20,11 +20,16 @@ function content(answers, step) {
     .map(([name, refusal]) => notice(runName(name), " ", refusal.message));
   const runs = answers.filter(([, answer]) => answer.samples?.length);
   if (!runs.length) {
-    const explanation = "A run answers its sample prompts at each validation. Give it some when you start or resume it:";
-    return refusals.length ? refusals : emptyState("No samples yet", explanation, '--sample-prompts "Once upon a time"');
+    const explanation =
+      "A run answers its sample prompts at each validation. Give it some when you start or resume it:";
+    return refusals.length
+      ? refusals
+      : emptyState("No samples yet", explanation, '--sample-prompts "Once upon a time"');
   }
 
-  const steps = [...new Set(runs.flatMap(([, answer]) => [...answer.steps, step ?? answer.step]))].sort((a, b) => b - a);
+  const steps = [...new Set(runs.flatMap(([, answer]) => [...answer.steps, step ?? answer.step]))].sort(
+    (a, b) => b - a,
+  );
   const options = [["", "Latest"], ...steps.map((step) => [String(step), `Step ${whole(step)}`])];
   const stepMenu = menu("Validation", options, String(step ?? ""), (value) => go({ step: value || null }));
   const samples = runs.flatMap(([name, { step, samples }]) => samples.map((sample) => ({ name, step, ...sample })));
