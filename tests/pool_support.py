@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import time
 
+import pytest
+
 from homespun.data.formats import Chat
 from homespun.inference.sampler import BiasedSampler
+from homespun.loading.pretrained import Pretrained
 from homespun.serving.catalog import Catalog
 from homespun.serving.pool import ModelPool, Placement
 
@@ -59,6 +62,29 @@ async def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
         await asyncio.sleep(0.005)
+
+
+@contextlib.contextmanager
+def slow_loading():
+    """A load that begins in this block goes on until the block ends. It gives a list with an entry for each load."""
+    tensors = Pretrained.tensors
+    loads = []
+    is_slow = True
+
+    def repeating(self, leave_out):
+        loads.append(self.name)
+        while is_slow:
+            yield next(tensors(self))
+            time.sleep(0.002)
+        yield from tensors(self, leave_out)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pretrained, "tensors", repeating)
+        patch.setattr("homespun.serving.worker.LOADING_TURN_SECONDS", 0)
+        try:
+            yield loads
+        finally:
+            is_slow = False
 
 
 def served(pool, name):

@@ -23,6 +23,7 @@ from pool_support import (
     pool_on,
     sampler,
     served,
+    slow_loading,
     text,
     together,
 )
@@ -132,6 +133,20 @@ def test_a_short_answer_does_not_wait_for_the_long_ones_of_another_adapter(pool)
         with await pool.generate("tuned", asked(), [endless(seed=seed) for seed in range(4)]):
             await text(pool, "narrow")
             assert pool.requests == 4  # and nobody has read those
+
+    asyncio.run(main())
+
+
+def test_the_loaded_models_answer_while_another_loads(pool):
+    async def main():
+        expected = await text(pool, "tuned")
+        with slow_loading() as loads:
+            gone, patient = (asyncio.create_task(text(pool, "quantized")) for _ in range(2))
+            await eventually(lambda: loads and len(pool._worker._line) == 2)
+            assert await text(pool, "tuned") == expected
+            gone.cancel()
+            await eventually(lambda: pool.requests == 1)
+        assert await patient == await text(pool, "quantized")
 
     asyncio.run(main())
 

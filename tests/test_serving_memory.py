@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from chat_support import tune, write_model
-from pool_support import ask, endless, eventually, pieces, pool_on, served, text, together
+from pool_support import ask, endless, eventually, pieces, pool_on, served, slow_loading, text, together
 from serving_support import tiny_home, wait_until
 from support import CPUS, QUICK, TINY, flags, start, wait_for_step
 
@@ -183,15 +183,34 @@ def test_a_run_that_starts_has_the_idle_models_unloaded_before_it_measures_the_m
         asyncio.run(main(pool))
 
 
+def test_a_run_that_starts_ends_a_load_which_then_begins_again(home):
+    async def main(pool):
+        with slow_loading() as loads:
+            waiting = asyncio.create_task(text(pool, "tuned"))
+            await eventually(lambda: loads)
+            with starting_run(Path("runs/new"), processes=1):
+                assert not pool.loaded
+            await eventually(lambda: len(loads) == 2)
+        assert await waiting == await text(pool, "tuned")
+
+    with pool_on() as pool:
+        asyncio.run(main(pool))
+
+
 def test_the_cores_of_a_live_run_are_left_to_it(home, monkeypatch):
     monkeypatch.setattr("homespun.hardware.limits.thread_count", lambda: 8)
     threads = [1]
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
     with pool_on() as pool:
+
+        def threads_used():
+            ask(pool, "tuned")
+            return threads[-1]
+
         for taken, left in [(6, 2), (8, 1), (0, 8)]:
             with claims._claim_file(Claim("/runs/busy", threads=taken)):
-                wait_until(lambda: threads[-1] == left if ask(pool, "tuned") is not None else False)  # noqa: B023
+                wait_until(lambda left=left: threads_used() == left)
 
 
 @pytest.mark.parametrize("spare", [0, 4 * GB])

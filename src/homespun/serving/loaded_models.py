@@ -138,9 +138,9 @@ class LoadedModels:
                 self._unload(model, f"as the run {run} is starting")
             elif time.monotonic() - model.last_used > IDLE_SECONDS:
                 self._unload(model, "as it was idle")
-        for device in [model.device for model in self._idle()]:
-            if (models := self._in_memory(device)) and self._memory.cache_budget(models) < 0:
-                self._unload_one(device, "as memory is short")
+        for model in sorted(self._idle(), key=lambda model: model.last_used):
+            if self._memory.cache_budget(self._in_memory(model.device)) < model.bytes_for(1):
+                self._unload(model, "as memory is short")
         for device in list(self._unsettled.values()):
             if set(self._in_memory(device)) <= set(self._idle()):
                 self._memory.settle(self._unsettled.pop(device.serial), self._in_memory(device))

@@ -118,16 +118,22 @@ class Worker:
         """A prompt that must wait for room holds up those behind it. Otherwise a busy model might never get idle."""
         self._drop_unwanted()
         while self._line and not self._closing:
-            waiting = self._line[0]
-            try:
-                if not self._start(waiting):
-                    return
-                waiting.finish()
-            except HomespunError as error:
-                waiting.refuse(error.with_traceback(None))
-            except Exception as error:  # what is wrong with one model is no reason to stop the others
-                waiting.refuse(ModelUnavailable(f"{waiting.model.id.name} cannot be used: {first_line(error)}"))
-            self._line.popleft()
+            if not self._take_turn(self._line[0]):
+                return
+
+    def _take_turn(self, waiting: Waiting) -> bool:
+        """Start it or refuse it. False if it must wait."""
+        try:
+            if not self._start(waiting):
+                return False
+            waiting.finish()
+        except HomespunError as error:
+            waiting.refuse(error.with_traceback(None))
+        except Exception as error:  # what is wrong with one model is no reason to stop the others
+            waiting.refuse(ModelUnavailable(f"{waiting.model.id.name} cannot be used: {first_line(error)}"))
+        if waiting in self._line:  # its client may have gone while its model was loading
+            self._line.remove(waiting)
+        return True
 
     def _drop_unwanted(self) -> None:
         for waiting in self._line.copy():
@@ -136,7 +142,6 @@ class Worker:
                 self._line.remove(waiting)
 
     def _start(self, waiting: Waiting) -> bool:
-        """False if it must wait."""
         name = waiting.model.id.name
         if run := self._memory.starting_run:
             if waiting.answers and time.monotonic() - waiting.since < STARTING_RUN_SECONDS:
@@ -174,11 +179,15 @@ class Worker:
         )
 
     def _load(self, model: ServedModel, waiting: Waiting) -> bool:
-        """False if that was interrupted."""
+        """The models that are loaded go on answering meanwhile. False if it was interrupted."""
 
         def pause() -> None:
             if time.monotonic() - self._last_step >= LOADING_TURN_SECONDS:
                 self._review_if_due()
+                self._drop_unwanted()
+                for other in self._line.copy():
+                    if other.model.id != model.id and other.model.id in self.loaded.by_id:
+                        self._take_turn(other)
                 self._step()
             if self._closing or self._memory.starting_run:
                 raise _Interrupted

@@ -325,7 +325,9 @@ class TorchEngine:
         return to_numpy(self.weights.gather(weight_name, self._local_tensor(name).detach()))
 
     def _is_loaded(self) -> bool:
-        return self.weights.tensors.keys() >= self.model_spec.tensors.keys() - self._streamed_names
+        """No checkpoint has the seeds of LoRA's dropout, which only training needs."""
+        needed = {name for name, spec in self.model_spec.tensors.items() if self.updater or spec.role != "noise"}
+        return self.weights.tensors.keys() >= needed.difference(self._streamed_names)
 
     def _lay_out_weights(self) -> None:
         if isinstance(self.weights, WholeWeights) and not self.model_spec.config.library and fuses(self.device):
