@@ -1,0 +1,116 @@
+"""A request's tools, which of them the model may or must call, and whether a call keeps to that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from jsonschema import Draft202012Validator, SchemaError
+from jsonschema.exceptions import best_match
+from pydantic import AfterValidator, Field
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from homespun.data.reply_parser import ToolCall
+from homespun.serving.openai_api.errors import ApiError, invalid
+from homespun.serving.openai_api.validation import Parameters, only
+from homespun.serving.openai_api.wire import Json
+
+# With a named function, the name is written into the prompt. So it must not be able to spell a special token.
+FUNCTION_NAME = r"^[\w.:/-]{1,128}$"
+
+
+class FunctionDefinition(Parameters):
+    name: Annotated[str, Field(pattern=FUNCTION_NAME)]
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class ToolDefinition(Parameters):
+    type: Annotated[str, only("function", because="only functions can be called.")]
+    function: FunctionDefinition
+
+
+def _check_tool(tool: Json) -> Json:
+    """The tool stays as it came, because templates write out its keys in their order."""
+    ToolDefinition.model_validate(tool)
+    return tool | {"function": {key: value for key, value in tool["function"].items() if value is not None}}
+
+
+Tool = Annotated[Json, AfterValidator(_check_tool)]
+
+
+@dataclass(frozen=True)
+class ToolRules:
+    """What `tools`, `tool_choice` and `parallel_tool_calls` come to."""
+
+    offered: list[Json]  # the tools that the prompt shows
+    requires_call: bool = False
+    named: str | None = None  # the one function that must be called
+    single_call: bool = False
+
+    def check_call(self, call: ToolCall) -> None:
+        """Sampling is not constrained, so a promise about a call is kept by failing where the model breaks it."""
+        functions = [tool["function"] for tool in self.offered if tool["function"]["name"] == call.name]
+        if self.named not in (None, call.name) or (self.requires_call and not functions):
+            raise failed_call(f"The model called {call.name!r:.130}, which `tool_choice` does not allow.")
+        if functions and functions[0].get("strict") and (mismatch := _schema_mismatch(functions[0], call.arguments)):
+            raise failed_call(f"The model's arguments do not fit the strict schema of {call.name}: {mismatch:.300}.")
+
+
+def failed_call(message: str) -> ApiError:
+    """Clients repeat a request that has this status, and another sample may do better."""
+    return ApiError(500, message, code="tool_use_failed")
+
+
+def tool_rules(tools: list[Json], tool_choice: Any, parallel_calls: bool) -> ToolRules:
+    _check_definitions(tools)
+    match tool_choice:
+        case "none":
+            return ToolRules([])
+        case "auto" | "required":
+            rules = ToolRules(tools, requires_call=tool_choice == "required", single_call=not parallel_calls)
+        case {"type": "function"}:
+            rules = ToolRules(tools, requires_call=True, named=_chosen_name(tool_choice, tools), single_call=True)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
+            names = {_chosen_name(entry, tools) for entry in allowed}
+            offered = [tool for tool in tools if tool["function"]["name"] in names]
+            rules = ToolRules(offered, requires_call=mode == "required", single_call=not parallel_calls)
+        case _:
+            raise invalid("tool_choice", "it should be `none`, `auto`, `required`, a function or `allowed_tools`.")
+    if rules.requires_call and not rules.offered:
+        raise invalid("tool_choice", "it requires a call, and there is no tool to call.")
+    return rules
+
+
+def _chosen_name(choice: Any, tools: Sequence[Json]) -> str:
+    match choice:
+        case {"type": "function", "function": {"name": str(name)}}:
+            if any(tool["function"]["name"] == name for tool in tools):
+                return name
+            raise invalid("tool_choice", f"`tools` has no function {name!r:.130}.")
+    raise invalid("tool_choice", 'a function is chosen with {"type": "function", "function": {"name": ...}}.')
+
+
+def _check_definitions(tools: Sequence[Json]) -> None:
+    names = set()
+    for index, tool in enumerate(tools):
+        function = tool["function"]
+        if function["name"] in names:
+            raise invalid(f"tools[{index}].function.name", "an earlier tool has the same name.")
+        names.add(function["name"])
+        if function.get("strict"):
+            try:
+                Draft202012Validator.check_schema(function.get("parameters", {}))
+            except SchemaError as error:
+                raise invalid(f"tools[{index}].function.parameters", f"{error.message:.300}.") from None
+
+
+def _schema_mismatch(function: Json, arguments: Json) -> str | None:
+    # Without a registry of its own, jsonschema would fetch any URL that a `$ref` names.
+    validator = Draft202012Validator(function.get("parameters", {}), registry=Registry())
+    try:
+        error = best_match(validator.iter_errors(arguments))
+    except (Unresolvable, RecursionError):
+        raise invalid("tools", f"the schema of {function['name']} has a `$ref` that leads nowhere.") from None
+    return error and error.message
