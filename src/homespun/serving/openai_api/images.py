@@ -1,4 +1,4 @@
-"""A request's images. They come inside it as `data:` URLs: the server fetches no URL, and opens no path that it names."""
+"""A request's images, which come inside it as `data:` URLs. No URL is fetched, and no path that it names is opened."""
 
 import base64
 import io

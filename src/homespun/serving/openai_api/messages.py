@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from homespun.data.messages import IMAGE_MARK, Message, read_message
 from homespun.serving.openai_api.errors import invalid
@@ -57,10 +57,10 @@ class EarlierCall(Parameters):
 
 class ChatMessage(Parameters):
     role: Annotated[str, only(*ROLES, because=f"the roles are {', '.join(ROLES)}.")]
-    content: Annotated[Array[Part], BeforeValidator(_as_parts)] = []
+    content: Annotated[Array[Part], BeforeValidator(_as_parts)] = Field(default_factory=list)
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Array[EarlierCall] = []
+    tool_calls: Array[EarlierCall] = Field(default_factory=list)
     reasoning_content: Text | None = None
     reasoning: Text | None = None
     refusal: Text | None = None
@@ -105,7 +105,7 @@ def image_urls(messages: Sequence[ChatMessage]) -> Iterator[tuple[str, ImageUrl]
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
     """Clients may send results as they finish. Most templates write no ids, so only the order tells whose each is."""
-    ordered: list[Message] = []
+    ordered: list[Message] = Field(default_factory=list)
     for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         run = list(group)
         calls = ordered[-1].get("tool_calls", []) if ordered else []

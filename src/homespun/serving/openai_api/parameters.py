@@ -69,13 +69,15 @@ class GenerationRequest(Parameters):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[Array[StopString], Field(max_length=MAX_STOPS), BeforeValidator(_as_list)] = []
+    stop: Annotated[Array[StopString], Field(max_length=MAX_STOPS), BeforeValidator(_as_list)] = Field(
+        default_factory=list
+    )
     seed: Annotated[int, Field(ge=-SEED_RANGE // 2, lt=SEED_RANGE)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Probability = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[str, Bias], AfterValidator(_check_token_ids)] = {}
+    logit_bias: Annotated[dict[str, Bias], AfterValidator(_check_token_ids)] = Field(default_factory=dict)
     user: str = ""  # it says who asks, and changes no answer
 
     # OpenAI lacks these. They are as in vLLM.
@@ -114,14 +116,14 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: Array[Tool] = []
+    tools: Array[Tool] = Field(default_factory=list)
     tool_choice: Any = "auto"  # `tool_rules` reads it
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
-    chat_template_kwargs: dict[str, Any] = {}  # as in vLLM, and in a row of training data
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)  # as in vLLM, and in training data
 
     # These describe the request, and change no answer.
-    metadata: dict[str, Any] = {}
+    metadata: dict[str, Any] = Field(default_factory=dict)
     prompt_cache_key: str = ""
     safety_identifier: str = ""
 

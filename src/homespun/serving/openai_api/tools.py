@@ -22,7 +22,7 @@ FUNCTION_NAME = r"^[\w.:/-]{1,128}$"
 class FunctionDefinition(Parameters):
     name: Annotated[str, Field(pattern=FUNCTION_NAME)]
     description: str = ""
-    parameters: dict[str, Any] = {}
+    parameters: dict[str, Any] = Field(default_factory=dict)
     strict: bool = False
 
 
@@ -52,9 +52,9 @@ class ToolRules:
     def check_call(self, call: ToolCall) -> None:
         """Sampling is not constrained, so a promise about a call is kept by failing where the model breaks it."""
         functions = [tool["function"] for tool in self.offered if tool["function"]["name"] == call.name]
-        if self.named not in (None, call.name) or (self.requires_call and not functions):
-            raise failed_call(f"The model called {call.name!r:.130}, which `tool_choice` does not allow.")
-        if functions and functions[0].get("strict") and (mismatch := _schema_mismatch(functions[0], call.arguments)):
+        if not functions or self.named not in (None, call.name):
+            raise failed_call(f"The model called {call.name!r:.130}, which the request does not allow.")
+        if functions[0].get("strict") and (mismatch := _schema_mismatch(functions[0], call.arguments)):
             raise failed_call(f"The model's arguments do not fit the strict schema of {call.name}: {mismatch:.300}.")
 
 
