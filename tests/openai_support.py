@@ -65,6 +65,7 @@ class Script:
         self.texts = ["Yes."]
         self.finish_reason = "stop"
         self.prompts = []
+        self.cancelled = []
         pool = pool_of(server)
         generate = pool.generate
 
@@ -96,6 +97,9 @@ class _ScriptedStream:
 
     def __exit__(self, *error):
         pass
+
+    def cancel(self, index):
+        self._script.cancelled.append(index)
 
     def close(self):
         pass

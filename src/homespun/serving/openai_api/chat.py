@@ -85,10 +85,13 @@ def _fit_to_template(request: ChatRequest, chat: Chat, rules: ToolRules, templat
     if not rules.requires_call:
         return ChatPrompt(chat, options.thinking, "", syntax)
     try:
-        prompt_text = template.render_prompt(chat, options.thinking)
+        prompt_text = template.render_prompt(syntax.adapt(chat), options.thinking)
     except UnusableRow as error:
         raise BadPrompt(f"The prompt cannot be used: {error}.") from None
-    return ChatPrompt(chat, options.thinking, syntax.call_opening(prompt_text, rules.named), syntax)
+    try:
+        return ChatPrompt(chat, options.thinking, syntax.call_opening(prompt_text, rules.named), syntax)
+    except InputError as error:
+        raise unsupported("tool_choice", str(error)) from None
 
 
 class ChatChoice:

@@ -1,4 +1,4 @@
-"""The log-probabilities of generated tokens, in the shapes of the two routes."""
+"""The log-probabilities of generated tokens, in the shapes of the two routes. The stop token is not listed."""
 
 import codecs
 import re
@@ -43,10 +43,6 @@ class TokenBytes:
     def is_special(self, token: int) -> bool:
         return token in self._special_ids
 
-    def is_end_of_text(self, piece: Piece) -> bool:
-        """Such a token counts as generated, but as with OpenAI it is not listed."""
-        return piece.finish_reason == "stop" and self.is_special(piece.sampled.token)
-
 
 def chat_logprobs(piece: Piece, token_bytes: TokenBytes) -> list[Json]:
     """What this piece adds to `logprobs.content`."""
@@ -55,7 +51,7 @@ def chat_logprobs(piece: Piece, token_bytes: TokenBytes) -> list[Json]:
         content = token_bytes.of(token)
         return {"token": content.decode(errors="backslashreplace"), "logprob": _finite(logprob), "bytes": list(content)}
 
-    if token_bytes.is_end_of_text(piece):
+    if piece.is_stop_token:
         return []
     sampled = piece.sampled
     return [entry(sampled.token, sampled.logprob) | {"top_logprobs": [entry(*likely) for likely in sampled.top]}]
@@ -77,7 +73,7 @@ class CompletionLogprobs:
 
     def add(self, piece: Piece) -> Json | None:
         """The same lists for this piece alone."""
-        if self._token_bytes.is_end_of_text(piece):
+        if piece.is_stop_token:
             return None
         sampled = piece.sampled
         content = self._token_bytes.of(sampled.token)
