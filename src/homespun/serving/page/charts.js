@@ -84,7 +84,7 @@ function content(runs, controls) {
 /** What <line-chart> draws for a group of runs. */
 function describe(group, runs, axis, { field, zoom, isLog, smoothing }) {
   const [{ run: firstRun, chart: first }] = group;
-  const range = zoom && [zoom.from / axis.scale, zoom.to === Infinity ? axis.end : zoom.to / axis.scale];
+  const range = zoom && shownRange(zoom, axis);
   const weight = NEVER_SMOOTHED.includes(first.key) ? 0 : smoothing;
 
   const lines = group.flatMap(({ run, chart }) => {
@@ -117,6 +117,12 @@ function describe(group, runs, axis, { field, zoom, isLog, smoothing }) {
     lines,
     zoomTo: (ends) => go({ from: ends && toField(ends[0], axis), to: ends && toField(ends[1], axis) }),
   };
+}
+
+/** In the axis's units. A zoom without an end follows the runs, even before they have reached its start. */
+function shownRange({ from, to }, { scale, end }) {
+  if (to !== Infinity) return [from / scale, to / scale];
+  return [from / scale, end > from / scale ? end : from / scale + 1];
 }
 
 /** Whether the chart has one measure, in training and in validation, so that its name need not be said twice. */

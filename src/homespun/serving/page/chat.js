@@ -1,6 +1,7 @@
 // A chat with two models side by side: at first the run's base and the run. A pretrained model continues the text.
 
 import { get } from "./api.js";
+import { composer, thumbnail } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { announce, h, render } from "./dom.js";
 import { counted } from "./format.js";
@@ -18,7 +19,6 @@ const THINKING = [
 // These last while other views are open.
 const conversations = new Map(); // by the models' names
 const options = { system: "", temperature: 0, maxTokens: 512, thinking: "" };
-const draft = { text: "", images: [] };
 let redraw = () => {};
 
 export function showChat(root, [run], signal) {
@@ -57,12 +57,6 @@ function content(offered, run) {
     redraw();
   };
   const isChat = models.some((model) => model.chat);
-  const invitation = isChat
-    ? emptyState(
-        "Ask something",
-        left ? "Both models answer, each in a conversation of its own." : "The model answers here.",
-      )
-    : emptyState("Begin a text", "A pretrained model does not answer messages. It goes on with what you write.");
   return [
     h(
       "div",
@@ -75,10 +69,38 @@ function content(offered, run) {
     h(
       "div",
       { key: "turns", class: "stack turns" },
-      conversation.turns.length ? conversation.turns.map(turn) : invitation,
+      conversation.turns.length ? conversation.turns.map(turn) : invitation(models),
     ),
-    composer(conversation, models, isChat),
+    composer({
+      label: isChat ? "Message" : "Text to continue",
+      takesImages: models.every((model) => model.chat && model.reads_images),
+      isAnswering: conversation.isAnswering,
+      send: (text, images) => send(conversation, models, text, images),
+      stop: () => conversation.stop(),
+      redraw: () => redraw(),
+    }),
   ];
+}
+
+function invitation(models) {
+  if (!models.some((model) => model.chat)) {
+    return emptyState("Begin a text", "A pretrained model does not answer messages. It goes on with what you write.");
+  }
+  const who = models.length > 1 ? "Both models answer, each in a conversation of its own." : "The model answers here.";
+  return emptyState("Ask something", who);
+}
+
+async function send(conversation, models, text, images) {
+  let frame = null;
+  const redrawSoon = () => {
+    cancelAnimationFrame(frame); // tokens can come faster than the screen is drawn
+    frame = requestAnimationFrame(() => redraw());
+  };
+  const answered = conversation.ask(models, text, images, { ...options }, redrawSoon);
+  redraw();
+  document.scrollingElement.scrollTop = document.scrollingElement.scrollHeight;
+  const answers = await answered;
+  announce(answers.map(({ model, text, problem }) => `${model.id}: ${problem ?? text}`).join("\n"));
 }
 
 function optionsForm(isChat) {
@@ -138,66 +160,4 @@ function turn({ text, images, answers }) {
     h("div", { class: "prompt" }, h("h2", { class: "role" }, "You"), h("div", {}, prose(text), images.map(thumbnail))),
     h("div", { class: "answers" }, answers.map(cell)),
   );
-}
-
-function thumbnail(url) {
-  return h("img", { class: "thumbnail", src: url, alt: "An attached image" });
-}
-
-function composer(conversation, models, isChat) {
-  const readsImages = models.every((model) => model.chat && model.reads_images);
-  const send = async () => {
-    if (conversation.isAnswering || !draft.text.trim()) return;
-    const { text, images } = draft;
-    Object.assign(draft, { text: "", images: [] });
-    document.getElementById("message").value = "";
-    const asked = conversation.ask(models, text, readsImages ? images : [], { ...options }, () => redraw());
-    document.scrollingElement.scrollTop = document.scrollingElement.scrollHeight;
-    await asked;
-    const { answers } = conversation.turns.at(-1);
-    announce(answers.map(({ model, text, problem }) => `${model.id}: ${problem ?? text}`).join("\n"));
-  };
-  const onkeydown = (event) => {
-    if (event.key === "Escape") conversation.stop();
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    send();
-  };
-  const label = isChat ? "Message" : "Text to continue";
-  const oninput = (event) => (draft.text = event.target.value);
-  const [action, onclick] = conversation.isAnswering ? ["Stop", () => conversation.stop()] : ["Send", send];
-  return h(
-    "div",
-    { key: "composer", class: "composer" },
-    h("textarea", {
-      id: "message",
-      rows: 2,
-      value: draft.text,
-      placeholder: label,
-      "aria-label": label,
-      oninput,
-      onkeydown,
-    }),
-    h("button", { type: "button", class: "primary", onclick }, action),
-    readsImages && imagePicker(),
-  );
-}
-
-function imagePicker() {
-  const onchange = async ({ target }) => {
-    draft.images = await Promise.all([...target.files].map(dataUrl));
-    redraw();
-  };
-  // A new key gives a new, empty input once the images have been sent.
-  const sent = [...conversations.values()].reduce((sum, conversation) => sum + conversation.turns.length, 0);
-  return h("label", {}, "Images", h("input", { key: sent, type: "file", accept: "image/*", multiple: true, onchange }));
-}
-
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
 }

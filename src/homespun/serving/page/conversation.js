@@ -10,15 +10,15 @@ export class Conversation {
     return this.#controller !== null;
   }
 
-  /** `images` are data: URLs. `changed` is called whenever there is something new to show. */
+  /** Resolves to the finished answers. `images` are data: URLs. `changed` is called as the answers grow. */
   async ask(models, text, images, options, changed) {
     const answers = models.map((model) => ({ model, text: "", reasoning: "", isDone: false }));
     this.turns.push({ text, images, answers });
     this.#controller = new AbortController();
-    changed();
     await Promise.all(answers.map((answer, side) => this.#stream(answer, side, options, changed)));
     this.#controller = null;
     changed();
+    return answers;
   }
 
   stop() {
@@ -58,7 +58,8 @@ export class Conversation {
     const messages = system ? [{ role: "system", content: system }] : [];
     for (const turn of this.turns.slice(0, -1)) {
       const { text } = turn.answers[side];
-      if (text) messages.push(userMessage(turn), { role: "assistant", content: text }); // templates want turns to alternate
+      // A message that got no answer is left out, because many templates insist that the roles alternate.
+      if (text) messages.push(userMessage(turn), { role: "assistant", content: text });
     }
     messages.push(userMessage(this.turns.at(-1)));
     return { messages, ...(thinking && { chat_template_kwargs: { enable_thinking: thinking === "on" } }) };

@@ -76,6 +76,7 @@ function updateElement(node, { tag, props, children }) {
   for (const name of Object.keys({ ...before, ...props })) {
     const value = props[name];
     if (name === "key" || value === before[name]) continue;
+    if (name === "value" && node.value === value) continue; // it was typed, and setting it would end a composition
     if (PROPERTIES.has(name) || name.startsWith("on")) node[name] = value ?? null;
     else if (value == null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : value);

@@ -1,14 +1,12 @@
-// <line-chart> draws the `chart` that charts.js describes. plotly.js gets only numbers, because it would read tags in
-// a name. The title and the legend are ordinary text, and the legend has the values under the pointer, or the last.
+// <line-chart> draws the `chart` that charts.js describes. Its title and its legend are ordinary text, and the legend
+// has the values under the pointer, or else the last ones.
 
+import { plotlyFigure } from "./chart-figure.js";
 import { h, render } from "./dom.js";
 import { runName } from "./parts.js";
 
-const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisRangeEntryBoxes: false };
 const KEY_MOVES = { ArrowLeft: -1, ArrowRight: 1, PageUp: -20, PageDown: 20, Home: -Infinity, End: Infinity };
-const MOST_MARKERS = 40;
 const colorScheme = matchMedia("(prefers-color-scheme: dark)");
-const touchScreen = matchMedia("(pointer: coarse)");
 let plotly = null;
 
 /** plotly.js has 5 MB, so the rest of the page does not wait for it. */
@@ -27,6 +25,7 @@ function loadPlotly() {
 
 class LineChart extends HTMLElement {
   #chart = null;
+  #xs = []; // of every line's points, in order
   #cursor = null; // the x whose values the legend shows
   #isDragging = false;
   #isInView = false;
@@ -43,6 +42,7 @@ class LineChart extends HTMLElement {
 
   set chart(chart) {
     this.#chart = { ...chart, lines: chart.lines.map((line) => within(line, chart.range)) };
+    this.#xs = [...new Set(this.#chart.lines.flatMap((line) => line.x ?? []))].sort((a, b) => a - b);
     this.#draw();
   }
 
@@ -56,7 +56,7 @@ class LineChart extends HTMLElement {
     on(this.#plot, "keydown", (event) => this.#moveByKey(event));
     on(this.#plot, "blur", () => this.#pointAt(null));
     on(this.#plot, "pointerleave", (event) => event.pointerType === "mouse" && this.#pointAt(null));
-    on(this.#plot, "pointerdown", (event) => (this.#isDragging = event.pointerType === "mouse"));
+    on(this.#plot, "pointerdown", (event) => (this.#isDragging = event.pointerType === "mouse" && !event.button));
     on(window, "pointerup", () => this.#isDragging && setTimeout(() => this.#endDrag()));
     this.#resizes.observe(this.#plot);
     this.#visibility.observe(this);
@@ -79,16 +79,10 @@ class LineChart extends HTMLElement {
     if (!this.isConnected || !this.#isOutOfDate || !this.#isInView || this.#isDragging) return;
     this.#isOutOfDate = false;
 
-    const style = getComputedStyle(this);
-    const color = (name) => style.getPropertyValue(`--${name}`).trim();
-    const chart = this.#chart;
     const isNew = !this.#plot.on;
-    const markersLast = chart.lines.toSorted((a, b) => Boolean(a.hasMarkers) - Boolean(b.hasMarkers));
-    const data = markersLast.flatMap((line) => traces(line, color(`color-${line.color}`), color("card"), chart));
-    const size = { width: this.#plot.clientWidth, height: this.#plot.clientHeight };
-    Plotly.react(this.#plot, data, { ...layout(chart, color, style.fontFamily), ...size }, CONFIG);
+    Plotly.react(this.#plot, plotlyFigure(this.#chart, this.#plot));
     if (!isNew) return;
-    this.#plot.on("plotly_hover", (event) => this.#pointAt(event.points[0].x));
+    this.#plot.on("plotly_hover", ({ xvals: [x] }) => this.#pointAt(this.#xs[nearest(this.#xs, x)]));
     this.#plot.on("plotly_doubleclick", () => this.#chart.zoomTo(null));
     this.#plot.on("plotly_relayout", (changes) => {
       const ends = [changes["xaxis.range[0]"], changes["xaxis.range[1]"]];
@@ -107,9 +101,7 @@ class LineChart extends HTMLElement {
   }
 
   #moveByKey(event) {
-    const xs = this.#chart.lines
-      .map((line) => line.x ?? [])
-      .sort((a, b) => b.at(-1) - a.at(-1) || b.length - a.length)[0];
+    const xs = this.#xs;
     if (!(event.key in KEY_MOVES) || event.altKey || event.metaKey || !xs.length) return;
     event.preventDefault();
     const index = nearest(xs, this.#cursor) + KEY_MOVES[event.key];
@@ -131,14 +123,9 @@ class LineChart extends HTMLElement {
       h("span", { class: "note" }, [...notes, place].filter(Boolean).join(" · ")),
     );
 
+    // Where each of several runs has one line, its name is label enough.
     const entry = (line, isOnly) =>
-      h(
-        "span",
-        { class: "entry" },
-        !(isOnly && line.run) && h("i", { class: `stroke ${line.hasMarkers ? "markers" : line.dash}` }),
-        !(isOnly && line.run) && `${line.label} `,
-        h("b", {}, format(valueAt(line, this.#cursor))),
-      );
+      h("span", {}, !(isOnly && line.run) && labelOf(line), h("b", {}, format(valueAt(line, this.#cursor))));
     const ofRun = ([name, own]) =>
       h(
         "li",
@@ -152,6 +139,10 @@ class LineChart extends HTMLElement {
 }
 
 customElements.define("line-chart", LineChart);
+
+function labelOf(line) {
+  return [h("i", { class: `stroke ${line.hasMarkers ? "markers" : line.dash}` }), `${line.label} `];
+}
 
 /** Only the points in the range, since plotly fits the y axis to all that it is given. */
 function within(line, range) {
@@ -170,79 +161,10 @@ function nearest(xs, cursor) {
   return xs.reduce((best, _, index) => (distance(index) < distance(best) ? index : best), 0);
 }
 
+/** That of the latest point up to the cursor. A validation stands until the next, but a line ends with its run. */
 function valueAt(line, cursor) {
   if (line.level) return line.level;
-  const hasEnded = cursor !== null && !line.hasMarkers && cursor > line.x.at(-1);
-  return hasEnded ? null : line.y[nearest(line.x, cursor)];
-}
-
-function traces(line, color, background, { range, axis }) {
-  const { x, y, dash } = line;
-  const plain = { type: "scatter", mode: "lines", hoverinfo: "skip" };
-  if (line.level) {
-    const level = { x: range ?? [0, axis.end], y: [line.level, line.level] };
-    return [{ ...plain, ...level, line: { color, dash: "5px,4px", width: 1 } }];
-  }
-  const main = { ...plain, hoverinfo: "none", x, y: line.smooth ?? y, line: { color, dash, width: 1.75 } };
-  if (line.hasMarkers || x.length === 1) {
-    // Too many circles would hide the training line. Only some are drawn then, on a thin line through them all.
-    const marker = { size: 7, color: background, line: { color, width: 1.75 }, maxdisplayed: MOST_MARKERS };
-    const mode = x.length > MOST_MARKERS ? "lines+markers" : "markers";
-    return [{ ...main, mode, marker, line: { color, width: 1, dash: "dot" }, cliponaxis: false }];
-  }
-  // Behind the line, faintly, is what averaging hides: the lowest and highest step of each point, or each step itself.
-  if (line.low) {
-    const edge = { ...plain, x, line: { color: `${color}70`, width: 0.5 }, connectgaps: true };
-    return [{ ...edge, y: line.low }, { ...edge, y: line.high, fill: "tonexty", fillcolor: `${color}30` }, main];
-  }
-  return line.smooth ? [{ ...plain, x, y, opacity: 0.28, line: { color, width: 1 } }, main] : [main];
-}
-
-function layout({ axis, range, ticks, isLog, lines }, color, family) {
-  const shared = { gridcolor: color("grid"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
-  const suffix = { hour: " h", minute: " min", second: " s" }[axis.name];
-  const [from, to] = range ?? [0, axis.end || 1];
-  return {
-    margin: { l: 52, r: 14, t: 6, b: 24 },
-    paper_bgcolor: color("card"),
-    plot_bgcolor: color("card"),
-    font: { family, size: 11, color: color("muted") },
-    showlegend: false,
-    hovermode: "x",
-    hoverdistance: -1,
-    dragmode: touchScreen.matches ? false : "zoom", // a finger on a chart must still scroll the page
-    xaxis: {
-      ...shared,
-      type: "linear",
-      range: [from, to],
-      showgrid: false,
-      showline: true,
-      linecolor: color("border"),
-      nticks: 7,
-      dtick: axis.name === "step" && to - from < 7 ? 1 : undefined,
-      tickangle: 0,
-      ticksuffix: suffix,
-      showspikes: true,
-      spikemode: "across",
-      spikedash: "solid",
-      spikethickness: 1,
-      spikecolor: color("muted"),
-    },
-    yaxis: {
-      ...shared,
-      ...ticks,
-      ...(!isLog && constantRange(lines)),
-      type: isLog ? "log" : "linear",
-      fixedrange: true,
-      nticks: 6,
-      minorloglabels: "complete",
-    },
-  };
-}
-
-/** plotly gives a constant the range from -1 to 1 around it, in which a learning rate looks like zero. */
-function constantRange(lines) {
-  const values = new Set(lines.flatMap((line) => [...(line.high ?? []), ...(line.y ?? [line.level])]));
-  const [value] = values;
-  return values.size === 1 && value > 0 && { range: [0, 1.25 * value] };
+  if (cursor === null) return line.y.at(-1);
+  const hasEnded = !line.hasMarkers && cursor > line.x.at(-1);
+  return hasEnded ? null : line.y[line.x.findLastIndex((x) => x <= cursor)];
 }

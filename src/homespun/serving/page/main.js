@@ -61,18 +61,19 @@ function update() {
     missing.map((name) => notice("This server lists no run called ", h("bdi", {}, name), ".")),
     view.takesOneRun && names.length > 1 && h("div", { key: "run", class: "toolbar" }, runMenu),
   );
-  openView(view, view.takesOneRun && names.length ? [one] : names);
+  openView(view, view.takesOneRun && names.length ? [one] : names, selected);
 }
 
-/** Start the view afresh whenever the URL changes. It keeps its elements as long as it shows the same runs. */
-function openView(view, names) {
+/** Start the view afresh when the URL changes, or a run starts or ends. For the same runs it keeps its elements. */
+function openView(view, names, selected) {
   const subject = JSON.stringify([view.name, names, runs.length > 0]);
-  if (opened?.subject === subject && opened.hash === location.hash) return;
+  const moment = JSON.stringify([location.hash, selected.map((run) => [run.state, run.step > 0])]);
+  if (opened?.subject === subject && opened.moment === moment) return;
   opened?.controller.abort();
 
   const container = document.getElementById("view");
   if (opened?.subject !== subject) container.replaceChildren(document.createElement("div"));
-  opened = { subject, hash: location.hash, controller: new AbortController() };
+  opened = { subject, moment, controller: new AbortController() };
   const root = container.firstChild;
   root.className = `stack ${view.name}`;
   // A server without runs may still have models to chat with.

@@ -9,8 +9,11 @@ import { bar, figure, notice, runName, stateBadge, table } from "./parts.js";
 import { keepRendered } from "./polling.js";
 import { stopButton } from "./run-header.js";
 
+let findings = null; // how many the doctor has for the runs on the screen, once it has looked
+
 export function showOverview(root, names, signal) {
   if (!root.firstChild) {
+    findings = null;
     const part = () => h("div", { class: "stack", tabindex: -1 });
     render(root, part(), part(), h("div", { class: "columns" }, part(), part()));
   }
@@ -22,7 +25,6 @@ export function showOverview(root, names, signal) {
     Promise.all(names.map(async (run) => [run, await orRefusal(get(path, { run }, { signal }))]));
 
   let answers = [];
-  let findings = null; // how many the doctor has for all the runs, once it has looked
   const summary = () => {
     const refused = answers.filter(([, answer]) => answer instanceof Refusal);
     const details = accepted(answers);

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { whole } from "./format.js";
 import { go, href, numberParameter, selectedRuns } from "./route.js";
 
-const COLORS = 8; // .color-0 to .color-7 in base.css
+const COLORS = 8; // .color-0 to .color-7 in colors.css
 
 /** The number of a selected run's color, which is the same all over the page. */
 export function colorOf(name) {
@@ -72,7 +72,7 @@ export function table(label, headings, rows, kind = "") {
   );
 }
 
-/** Links that each set the URL's parameter `name`. `options` are [value, label]. A change goes back to the first row. */
+/** Links that set the URL's parameter `name`, and go back to the first row. `options` are [value, label]. */
 export function choices(label, name, options, current) {
   const link = ([value, text]) =>
     h("a", { href: href({ [name]: value, row: null }), "aria-current": value === current && "true" }, text);

@@ -15,6 +15,12 @@ const foldIfNarrow = () => (root.open = !narrow.matches);
 narrow.addEventListener("change", foldIfNarrow);
 foldIfNarrow();
 
+function makeWay() {
+  if (!narrow.matches) return;
+  root.open = false;
+  document.getElementById("main").focus({ preventScroll: true });
+}
+
 /** The live runs first, and by name, so that they do not change places at every step. Then the newest. */
 export function inListOrder(runs) {
   const live = runs.filter((run) => run.state === "running");
@@ -59,7 +65,7 @@ function item(run) {
     h("label", {}, checkbox),
     h(
       "a",
-      { href: href({ run: run.name }), onclick: foldIfNarrow },
+      { href: href({ run: run.name }), onclick: makeWay },
       h("bdi", {}, run.name),
       h("span", { class: "note" }, h("span", { "data-state": stateOf(run) }, stateOf(run)), place && ` · ${place}`),
       run.state === "running" && run.progress != null && bar(run.progress, "Progress"),
