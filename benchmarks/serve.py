@@ -92,6 +92,7 @@ def measure_memory(process, traffic, count):
     for part in range(READINGS):
         end = count * (part + 1) // READINGS
         traffic.send(range(count * part // READINGS, end))
+        time.sleep(1)  # for the last hang-ups to end, and for the server to give back what they freed
         readings.append(process.memory_info().rss / 1e6)
         print(f"  after {end} requests: {readings[-1]:.1f} MB", flush=True)
     print(f"  Growth since the first reading: {readings[-1] - readings[0]:+.1f} MB")
