@@ -65,7 +65,6 @@ class Script:
         self.texts = ["Yes."]
         self.finish_reason = "stop"
         self.prompts = []
-        self.cancelled = []
         pool = pool_of(server)
         generate = pool.generate
 
@@ -82,14 +81,14 @@ class _ScriptedStream:
     def __init__(self, script, prompt_tokens, answers):
         self.prompt_tokens = prompt_tokens
         self._script = script
-        self._answers = answers
+        self._wanted = list(range(answers))
 
     async def __aiter__(self):
         for position, text in enumerate(self._script.texts, 1):
-            if isinstance(text, Exception):
-                raise text
             finish_reason = self._script.finish_reason if position == len(self._script.texts) else None
-            for index in range(self._answers):
+            for index in list(self._wanted):
+                if isinstance(text, Exception):
+                    raise text
                 yield Piece(index, text, Sampled(0, -1.0), finish_reason)
 
     def __enter__(self):
@@ -99,7 +98,4 @@ class _ScriptedStream:
         pass
 
     def cancel(self, index):
-        self._script.cancelled.append(index)
-
-    def close(self):
-        pass
+        self._wanted.remove(index)

@@ -161,7 +161,6 @@ def test_without_parallel_calls_an_answer_ends_at_its_first(client, script):
     script.texts = [call_text("weather", "Århus"), "\n", call_text("time", "Oslo"), "", RuntimeError("read too far")]
     for choice in chat(client, "qwen", tools=TOOLS, parallel_tool_calls=False, n=2).choices:
         assert (calls_in(choice.message), choice.finish_reason) == ([("weather", "Århus")], "tool_calls")
-    assert script.cancelled == [0, 1]
 
 
 def test_a_call_that_is_cut_off_stays_content(client, script):

@@ -105,7 +105,7 @@ def image_urls(messages: Sequence[ChatMessage]) -> Iterator[tuple[str, ImageUrl]
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
     """Clients may send results as they finish. Most templates write no ids, so only the order tells whose each is."""
-    ordered: list[Message] = Field(default_factory=list)
+    ordered: list[Message] = []
     for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         run = list(group)
         calls = ordered[-1].get("tool_calls", []) if ordered else []

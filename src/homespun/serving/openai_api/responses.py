@@ -81,15 +81,10 @@ class Generation:
         for stream, choices in self.prompts:
             async for piece in stream:
                 choice = choices[piece.index]
-                if choice.finish_reason:  # it ended at its one tool call, and this piece was already on its way
-                    continue
                 for entry in choice.add(piece):
                     yield entry
-                if choice.finish_reason and not piece.finish_reason:
+                if choice.finish_reason and not piece.finish_reason:  # it has made its one tool call
                     stream.cancel(piece.index)
-                if all(choice.finish_reason for choice in choices):
-                    break
-            stream.close()
 
     def _response(self, object_name: str, choices: list[Json]) -> Json:
         return {
