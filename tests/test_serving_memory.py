@@ -143,6 +143,22 @@ def test_the_model_that_was_used_least_recently_makes_room_and_a_busy_one_is_wai
         wait_until(lambda: not pool.loaded)
 
 
+def test_a_long_answer_waits_for_the_memory_of_another_model_and_is_not_cut_short(home, monkeypatch):
+    monkeypatch.setattr("homespun.backends.batch_generation.MIN_CACHE_TOKENS", 8)
+    with pool_on() as pool:
+        requests = [("full", [5] * 250, endless(10)), ("other", [5], endless(100))]
+        expected = [ask(pool, *request) for request in requests]
+        model = served(pool, "full")
+        limit_memory(monkeypatch, 2 * weight_bytes([model]) + model.bytes_for(256) + model.bytes_for(128))
+
+        async def main():
+            with await pool.generate("other", [5], [endless(100)]) as short:
+                return [await text(pool, *requests[0]), "".join([piece.text async for piece in short])]
+
+        assert asyncio.run(main()) == expected
+        assert pool.loaded == ["full"]
+
+
 def test_the_memory_limit_holds(home):
     with pool_on(memory_limit="10MB") as pool, pytest.raises(NoMemory, match="memory_limit is 10"):
         pool.load("tuned")

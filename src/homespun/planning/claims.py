@@ -71,14 +71,15 @@ def starting_run(folder: Path, processes: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def claiming_memory(folder: Path, plan: DevicePlan) -> Iterator[None]:
-    """Enter this before loading a weight. A thread keeps the claim up to date."""
+def claiming_memory(folder: Path, plan: DevicePlan, peak: int = 0) -> Iterator[None]:
+    """Enter this before loading a weight. A thread keeps the claim up to date. `peak` replaces the plan's."""
     device = plan.device
-    planned = {RAM: ram_bytes(plan.workload, device, plan.execution)} | {device.serial: plan.summary.peak_bytes}
+    peak = peak or plan.summary.peak_bytes
+    planned = {RAM: ram_bytes(plan.workload, device, plan.execution)} | {device.serial: peak}
     claim = Claim(
         run=str(folder.resolve()),
         untaken=planned,
-        spare={device.serial: device.budget - plan.summary.peak_bytes},
+        spare={device.serial: device.budget - peak},
         threads=device.threads if device.kind == "cpu" else 1,
     )
     done = threading.Event()

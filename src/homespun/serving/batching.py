@@ -2,7 +2,7 @@
 
 No slot is sized for the longest that its answer could get: a cache grows with its sequences. When the caches would
 outgrow the memory, the newest answers lose their slots and are computed again later, as in vLLM. The oldest answer
-always has one, so none waits for ever.
+comes first, so none waits for ever.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ class Batches(NamedTuple):
     by_model: dict[ServedModel, list[Answer]]
     restarts: list[ServedModel]  # whose caches must be freed first, since they cannot shrink
     left_out: list[Answer]  # for lack of memory
-    too_long: list[Answer]  # those of them that were first in line, and do not fit even alone
+    too_long: list[Answer]  # those of them that were first in line, and do not fit even as the only answer
 
 
 def choose_batches(answers: Mapping[Answer, ServedModel], budget: int) -> Batches:

@@ -36,11 +36,14 @@ class LoadedModels:
         self._newest: dict[str, Hashable] = {}  # the version that was last loaded under each name
         self._unsettled: dict[str, Device] = {}  # the memories that may hold freed tensors
         self._lease: Lease | None = None
+        self._too_long: list[Answer] = []  # these can go on only once other models have been unloaded
 
     # Loading.
 
     def make_room(self, model: ServedModel, prompt_tokens: int) -> bool:
         """Unload idle models until this one fits with such a prompt. False if it must wait for busy ones."""
+        if any(answer.is_wanted for answer in self._too_long):
+            return False
         is_loaded = model.id in self.by_id
         if not is_loaded and (owner := self._owner_for(model)):
             model.count_as_shared(owner)
@@ -89,11 +92,14 @@ class LoadedModels:
     def step(self) -> None:
         """One forward pass for each model that has answers."""
         self._drop_unwanted()
+        self._too_long = []
         for device in {model.device.serial: model.device for model in self.answers.values()}.values():
             self._unsettled[device.serial] = device
             batches = self._batches(device)
-            for answer in batches.too_long:
-                answer.end(NoMemory("The memory that this answer needs has been taken by a run or another program."))
+            if batches.by_model:
+                self._too_long += batches.too_long
+            else:  # no model would ever get idle, so the newest answer gives way
+                batches.too_long[-1].end(NoMemory("The memory that this answer needs is no longer free."))
             for model in self._in_memory(device):
                 model.keep_only([] if model in batches.restarts else batches.by_model.get(model, []))
             for model, answers in batches.by_model.items():
@@ -115,11 +121,8 @@ class LoadedModels:
                 return batches
 
     def _has_room(self, model: ServedModel, tokens: int) -> bool:
-        """Whether a sequence can grow to this length, if it has the memory for the caches to itself."""
-        while model.bytes_for(tokens) > self._cache_budget(model.device):
-            if not self._unload_one(model.device, "to make room"):
-                return False
-        return True
+        """Whether a sequence can grow to this length, if its model has the memory to itself."""
+        return model.bytes_for(tokens) <= max(self._memory.cache_budget([model]), model.cache_bytes(model.reserved))
 
     def _cache_budget(self, device: Device) -> int:
         """When memory gets short, the answers under way keep what they have."""
