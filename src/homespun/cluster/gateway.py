@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 Handler = Callable[[Connection], None]
 
 CONNECT_SECONDS = 10.0
+HUNG_UP = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)  # Which one depends on Python and OpenSSL.
 VERSION_PATTERN = r"^[\w.+!-]{1,64}$"
 
 
@@ -211,7 +212,7 @@ def _why_no_handshake(error: OSError, address: Address, timeout: float) -> LinkE
             f"{address} took the connection, but did not answer within {duration(timeout)}. "
             "Its command may be suspended, or have no code, or another program may have that port."
         )
-    if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError | ssl.SSLSyscallError):
+    if isinstance(error, ssl.SSLError) and not isinstance(error, HUNG_UP):
         return NotHomespun(
             f"What answers at {address} is not Homespun, or was started without a code. "
             f"Check the address. With --hosts, set {CODE_VARIABLE} on every machine or on none."
