@@ -192,9 +192,9 @@ def test_why_an_answer_ends(client, tokenizer):
 
 
 def test_an_overlong_prompt_is_refused_before_a_stream_begins(client):
-    messages = [{"role": "user", "content": "x" * 512}]
+    messages = [{"role": "user", "content": "x" * 600}]
     assert refusal(chat_chunks, client, messages=messages) == (400, "context_length_exceeded", "messages")
-    assert refusal(complete, client, ["short", "x" * 512]) == (400, "context_length_exceeded", "prompt")
+    assert refusal(complete, client, ["short", "x" * 600]) == (400, "context_length_exceeded", "prompt")
 
 
 def test_prompts_may_be_texts_or_token_ids(client, tokenizer):

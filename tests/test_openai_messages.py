@@ -40,7 +40,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(home):
-    with serving(home, ["qwen", "text", "vision"]) as server:
+    with serving(home, [home / name for name in ("qwen", "text", "vision")]) as server:
         yield server
 
 
@@ -191,6 +191,7 @@ def test_the_prompt_shows_only_the_tools_that_may_be_called(client, script, rend
 
     script.texts = [call_text("weather", "Oslo")]
     assert refusal(chat, client, "qwen", tools=TOOLS, tool_choice=allowed) == (500, "tool_use_failed", None)
+    assert calls_in(chat(client, "qwen", tools=TOOLS[1:]).choices[0].message) == [("weather", "Oslo")]
 
 
 def test_a_strict_tool_gets_only_arguments_that_fit_its_schema(client, script):

@@ -53,6 +53,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+StopStrings = Annotated[Array[StopString], Field(max_length=MAX_STOPS), BeforeValidator(_as_list)]
 Prompt = Annotated[Any, AfterValidator(_check_prompt)]  # a text, or token ids
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -69,9 +70,7 @@ class GenerationRequest(Parameters):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[Array[StopString], Field(max_length=MAX_STOPS), BeforeValidator(_as_list)] = Field(
-        default_factory=list
-    )
+    stop: StopStrings = Field(default_factory=list)
     seed: Annotated[int, Field(ge=-SEED_RANGE // 2, lt=SEED_RANGE)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Probability = 1.0
@@ -164,4 +163,6 @@ class CompletionRequest(GenerationRequest):
         if self.best_of not in (1, self.n):
             raise unsupported("best_of", "choices are not ranked. Ask for `n` of them, with `logprobs`.")
         if self.echo and self.logprobs is not None:
-            raise unsupported("echo", "with `logprobs` it would score the prompt, which only `homespun eval` does.")
+            raise unsupported(
+                "echo", "with `logprobs` it would score the prompt, and only generated tokens are scored."
+            )

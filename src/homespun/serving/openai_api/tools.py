@@ -15,8 +15,7 @@ from homespun.serving.openai_api.errors import ApiError, invalid
 from homespun.serving.openai_api.validation import Parameters, only
 from homespun.serving.openai_api.wire import Json
 
-# With a named function, the name is written into the prompt. So it must not be able to spell a special token.
-FUNCTION_NAME = r"^[\w.:/-]{1,128}$"
+FUNCTION_NAME = r"^[\w.-]{1,128}$"  # OpenAI's rule, widened to the names of MCP tools
 
 
 class FunctionDefinition(Parameters):
@@ -45,17 +44,21 @@ class ToolRules:
     """What `tools`, `tool_choice` and `parallel_tool_calls` come to."""
 
     offered: list[Json]  # the tools that the prompt shows
-    requires_call: bool = False
-    named: str | None = None  # the one function that must be called
     single_call: bool = False
+    requires_call: bool = False
+    allowed: set[str] | None = None  # None passes on even a made-up name, to which apps answer with an error message
+    named: str | None = None  # the one function that must be called
 
     def check_call(self, call: ToolCall) -> None:
         """Sampling is not constrained, so a promise about a call is kept by failing where the model breaks it."""
-        functions = [tool["function"] for tool in self.offered if tool["function"]["name"] == call.name]
-        if not functions or self.named not in (None, call.name):
-            raise failed_call(f"The model called {call.name!r:.130}, which the request does not allow.")
-        if functions[0].get("strict") and (mismatch := _schema_mismatch(functions[0], call.arguments)):
-            raise failed_call(f"The model's arguments do not fit the strict schema of {call.name}: {mismatch:.300}.")
+        if self.allowed is not None and call.name not in self.allowed:
+            raise failed_call(f"The model called {call.name!r:.130}, which `tool_choice` does not allow.")
+        for function in (tool["function"] for tool in self.offered):
+            is_strict = function["name"] == call.name and function.get("strict")
+            if is_strict and (mismatch := _schema_mismatch(function, call.arguments)):
+                raise failed_call(
+                    f"The model's arguments do not fit the strict schema of {call.name}: {mismatch:.300}."
+                )
 
 
 def failed_call(message: str) -> ApiError:
@@ -65,17 +68,19 @@ def failed_call(message: str) -> ApiError:
 
 def tool_rules(tools: list[Json], tool_choice: Any, parallel_calls: bool) -> ToolRules:
     _check_definitions(tools)
+    single_call = not parallel_calls
     match tool_choice:
         case "none":
-            return ToolRules([])
+            rules = ToolRules([])
         case "auto" | "required":
-            rules = ToolRules(tools, requires_call=tool_choice == "required", single_call=not parallel_calls)
+            rules = ToolRules(tools, single_call, requires_call=tool_choice == "required")
         case {"type": "function"}:
-            rules = ToolRules(tools, requires_call=True, named=_chosen_name(tool_choice, tools), single_call=True)
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
-            names = {_chosen_name(entry, tools) for entry in allowed}
+            name = _chosen_name(tool_choice, tools)
+            rules = ToolRules(tools, single_call=True, requires_call=True, allowed={name}, named=name)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*entries]}}:
+            names = {_chosen_name(entry, tools) for entry in entries}
             offered = [tool for tool in tools if tool["function"]["name"] in names]
-            rules = ToolRules(offered, requires_call=mode == "required", single_call=not parallel_calls)
+            rules = ToolRules(offered, single_call, requires_call=mode == "required", allowed=names)
         case _:
             raise invalid("tool_choice", "it should be `none`, `auto`, `required`, a function or `allowed_tools`.")
     if rules.requires_call and not rules.offered:
@@ -113,4 +118,4 @@ def _schema_mismatch(function: Json, arguments: Json) -> str | None:
         error = best_match(validator.iter_errors(arguments))
     except (Unresolvable, RecursionError):
         raise invalid("tools", f"the schema of {function['name']} has a `$ref` that leads nowhere.") from None
-    return error and error.message
+    return error.message if error else None
