@@ -242,13 +242,14 @@ def test_the_cpu_answers_while_a_run_needs_the_card(home, spare, monkeypatch, ca
     monkeypatch.setattr("homespun.serving.memory.find_device", find)
     monkeypatch.setattr("homespun.serving.memory.card_serial", lambda name: RAM if name == "cpu" else "card")
     caplog.set_level(logging.INFO, "homespun")
-    with claims._claim_file(Claim("/runs/big", untaken={"card": 20 * GB}, spare={"card": spare})):
-        with pool_on("auto") as pool:
+    with pool_on("auto") as pool, pool_on("cuda:0") as only_on_card:
+        with claims._claim_file(Claim("/runs/big", untaken={"card": 20 * GB}, spare={"card": spare})):
             ask(pool, "tuned")
             assert served(pool, "tuned").device.name == "cpu" and "Using the CPU" in caplog.text
-        assert ("auto" in measured) == (spare > 0)  # even opening a card takes memory on it
-        with pool_on("cuda:0") as pool, pytest.raises(MemoryClaimed):
-            ask(pool, "tuned")
+            assert ("auto" in measured) == (spare > 0)  # even opening a card takes memory on it
+            with pytest.raises(MemoryClaimed):
+                ask(only_on_card, "tuned")
+        wait_until(lambda: not pool.loaded)  # the next request gets the card
 
 
 def test_a_claim_shrinks_by_what_its_run_keeps_holding(monkeypatch):

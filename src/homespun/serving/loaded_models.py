@@ -139,6 +139,8 @@ class LoadedModels:
             model.max_slots = MAX_SLOTS
             if run := self._memory.starting_run:
                 self._unload(model, f"as the run {run} is starting")
+            elif model.made_way and not self._memory.has_live_runs:
+                self._unload(model, "as it can be placed better now that no run is live")
             elif time.monotonic() - model.last_used > IDLE_SECONDS:
                 self._unload(model, "as it was idle")
         for model in sorted(self._idle(), key=lambda model: model.last_used):

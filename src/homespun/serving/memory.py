@@ -51,6 +51,10 @@ class Memory:
         self.refresh()
 
     @property
+    def has_live_runs(self) -> bool:
+        return bool(self._claims)
+
+    @property
     def starting_run(self) -> str | None:
         """The name of a run that has not made its plan, and so may yet need all that is free."""
         return next((claim.name for claim in self._claims if claim.unplanned), None)
@@ -75,12 +79,15 @@ class Memory:
         except InputError as error:
             raise ModelUnavailable(str(error)) from None
         try:
-            return self._plan_on(self._settings.device, opened)
+            model = self._plan_on(self._settings.device, opened)
+            model.made_way = self.has_live_runs and model.is_streamed and self._settings.offload == "auto"
         except MemoryClaimed as error:
             if self._settings.device != "auto" or card_serial("auto") == RAM:
                 raise
             log.info("%s Using the CPU.", error)
-            return self._plan_on("cpu", opened)
+            model = self._plan_on("cpu", opened)
+            model.made_way = True
+        return model
 
     def shortage(self, name: str, device: Device) -> MemoryClaimed | None:
         """The refusal of a model that does not fit on this device, if live runs may be the reason."""

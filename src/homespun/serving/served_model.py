@@ -45,6 +45,8 @@ class ServedModel:
         self.last_used = time.monotonic()
         self.reserved = CacheShape()  # of the KV cache now
         self.max_slots = MAX_SLOTS
+        self.is_streamed = bool(execution.offload)
+        self.made_way = False  # whether it is slower than it would be if no run were live
         self.shareable: set[str] = set()  # the names of the tensors that other models can use
         self._planner = planner
         self._execution = execution
@@ -78,7 +80,7 @@ class ServedModel:
     def shared_with(self, owner: "ServedModel") -> set[str]:
         """The tensors of a loaded model that this one can compute with."""
         is_same_base = self._base_key is not None and self._base_form == owner._base_form
-        return owner.shareable & self.model_spec.base_names if is_same_base and not self._execution.offload else set()
+        return owner.shareable & self.model_spec.base_names if is_same_base and not self.is_streamed else set()
 
     def count_as_shared(self, owner: "ServedModel") -> None:
         self.allocations |= {name: owner.allocations[name] for name in self.shared_with(owner)}
