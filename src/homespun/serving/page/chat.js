@@ -11,7 +11,7 @@ import { go, parameter } from "./route.js";
 
 const ENDINGS = { length: "cut off at the limit", stopped: "stopped" };
 const THINKING = [
-  ["", "As in training"],
+  ["", "The template's default"],
   ["on", "On"],
   ["off", "Off"],
 ];
