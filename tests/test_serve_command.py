@@ -17,9 +17,10 @@ import openai
 import pytest
 from chat_support import tune
 from serving_support import client_of, serving, tiny_home
-from support import QUICK, posix, start
+from support import QUICK, flags, posix, start
 
 import homespun
+from homespun.serving.pool import ModelPool, Placement
 from homespun.serving.server import Server
 
 MESSAGES = [{"role": "user", "content": "Who cards the wool?"}]
@@ -74,6 +75,28 @@ def test_named_runs_are_the_only_ones_offered(home, cli, no_waiting):
                 answer(server, unlisted)
 
 
+def test_the_flags_reach_the_server(cli, monkeypatch):
+    placements = []
+
+    def pool(catalog, placement):
+        placements.append(placement)
+        return ModelPool(catalog, placement)
+
+    def wait(server):
+        assert client_of(server, "-weft").models.list().data == []
+        with pytest.raises(openai.AuthenticationError):
+            client_of(server, "warp").models.list()
+
+    monkeypatch.setattr("homespun.serving.server.ModelPool", pool)
+    monkeypatch.setattr(Server, "wait", wait)
+    monkeypatch.setenv("HOMESPUN_API_KEY", "warp")
+    options = {"device": "cpu", "precision": "bfloat16", "memory_limit": "2GB", "offload": "off"}
+    status, out, err = cli("serve", *flags(port=0, api_key="-weft", trust_remote_code=True, **options))
+    assert status == 0, err
+    assert placements == [Placement(trusted=True, **options)]
+    assert "weft" not in out + err
+
+
 def test_only_the_url_goes_to_standard_output(cli, no_waiting):
     status, out, err = cli("serve", "--port", 0)
     assert status == 0
@@ -96,26 +119,28 @@ def test_a_run_is_served_from_its_start_and_by_what_train_returned(home):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("arguments", "message"),
     [
         (["--run", "nothing"], "nothing"),
-        (["--run", ""], "error"),
+        (["--run", ""], "run is empty"),
         (["--run", "damaged"], "damaged"),
+        (["--run", "whole", "--memory-limit", "1MB"], "memory"),
         (["--device", "loom"], "device"),
         (["--device", "cpu,cpu"], "device"),
         (["--precision", "int3"], "precision"),
         (["--memory-limit", "lots"], "memory_limit"),
     ],
 )
-def test_a_bad_start_is_refused_and_leaves_nothing(home, cli, no_waiting, flags, message):
-    shutil.copytree(home / "runs/tuned", "runs/damaged")
+def test_a_bad_start_is_refused_and_leaves_nothing(home, cli, no_waiting, arguments, message):
+    for name in ("whole", "damaged"):
+        shutil.copytree(home / "runs/tuned", f"runs/{name}")
     for weights in Path("runs/damaged").rglob("*.safetensors"):
         weights.write_bytes(b"")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     threads = own_threads()
 
-    status, out, err = cli("serve", "--port", port, *flags)
+    status, out, err = cli("serve", "--port", port, *arguments)
     assert (status, out) == (2, "")
     assert message in err
     socket.create_server(("127.0.0.1", port)).close()
@@ -125,7 +150,7 @@ def test_a_bad_start_is_refused_and_leaves_nothing(home, cli, no_waiting, flags,
 
 
 def test_an_empty_list_does_not_offer_everything():
-    with pytest.raises(homespun.InputError, match="empty list"):
+    with pytest.raises(homespun.InputError, match="run is empty"):
         serving(run=[])
 
 
@@ -165,6 +190,21 @@ def test_it_works_inside_a_notebooks_event_loop():
             return client_of(server).models.list().data
 
     assert asyncio.run(cell()) == []
+
+
+def test_a_run_can_be_trained_and_asked_in_the_servers_own_process(home):
+    answers = []
+
+    def ask(record):
+        if record["step"] == 3 and "loss" in record:
+            answers.append(answer(server, "live"))
+
+    with serving() as server:
+        data = {"model": str(home / "base"), "data": str(home / "chats.jsonl")}
+        tune("live", **data, steps=4, save_every=2, lr=0.01, on_record=ask)
+        answers.append(answer(server, "live"))
+    ask_checkpoint = {"prompt": MESSAGES, "temperature": 0, "max_tokens": 8}
+    assert answers == [homespun.generate("live", checkpoint=step, **ask_checkpoint) for step in (2, 4)]
 
 
 def test_waiting_ends_when_another_thread_closes_it_and_fails_if_it_dies():

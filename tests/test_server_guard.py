@@ -257,7 +257,7 @@ def test_only_the_pages_own_files_are_served(server):
 def test_a_missing_v1_is_explained(server):
     reply = call(server, "/chat/completions", JSON, ASK_FOR_NOTHING)
     assert reply.status == 404
-    assert b"ends in /v1" in reply.body
+    assert b"/v1/chat/completions" in reply.body
 
 
 def test_an_unexpected_failure_is_one_warning_and_a_500(server, monkeypatch, caplog):
@@ -267,6 +267,14 @@ def test_an_unexpected_failure_is_one_warning_and_a_500(server, monkeypatch, cap
     assert [record.getMessage() for record in caplog.records] == [
         "GET '/' failed: ZeroDivisionError('division by zero')"
     ]
+
+
+def test_a_client_that_speaks_another_protocol_fills_no_log(server, caplog):
+    assert call(server, "/v1/models", {"Connection": "Upgrade", "Upgrade": "h2c"}).status == 200
+    with connect(server) as connection:
+        connection.sendall(b"\x16\x03\x01 is how TLS begins\r\n\r\n")
+        assert read_reply(connection).status == 400
+    assert caplog.records == []
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(server):

@@ -291,8 +291,8 @@ def serve(
     if settings.device != "auto":
         find_device_in_subprocess(settings.device)  # so that a server without models holds nothing on a GPU
     runs = [run] if isinstance(run, RunLike) else run
-    if runs is not None and not runs:
-        raise InputError("run is an empty list. Name what to serve, or leave it out to serve every run.")
+    if runs is not None and (not runs or "" in runs):
+        raise InputError("run is empty. Name what to serve, or leave it out to serve every run.")
     placement = Placement(device, precision, memory_limit, offload, trust_remote_code)
     return start_server([_locate(each) for each in runs or ()], host, port, api_key, placement)
 

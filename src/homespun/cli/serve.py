@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import homespun
-from homespun.cli.flags import ONE_OR_MORE, Device, Json, MemoryLimit, Offload, Precision, TrustRemoteCode
+from homespun.cli.flags import ONE_OR_MORE, Device, Json, Offload, Precision, TrustRemoteCode
 from homespun.display.terminal import print_json, print_notice, print_result
 
 
@@ -17,7 +17,7 @@ def serve(
     api_key: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     device: Device = "auto",
     precision: Precision = "auto",
-    memory_limit: MemoryLimit = None,
+    memory_limit: str | None = None,
     offload: Offload = "auto",
     trust_remote_code: TrustRemoteCode = False,
     json: Json = False,
@@ -31,6 +31,7 @@ def serve(
         port: The port to listen at. 0 takes a free one.
         api_key: The key that clients must send. Other users of this machine can see a flag, so it is better to set
             the environment variable HOMESPUN_API_KEY.
+        memory_limit: The most memory for all the loaded models together, such as 8GB.
     """
     with homespun.serve(
         run,

@@ -43,7 +43,7 @@ async def _http_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = error.detail
     if error.status_code == 404:
-        message += ". The page is at /, and the OpenAI API's base URL ends in /v1."
+        message += ". The page is at /, and the OpenAI API's routes are under /v1, as in /v1/chat/completions."
     return error_response(error.status_code, message, headers=error.headers)
 
 

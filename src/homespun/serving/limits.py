@@ -1,10 +1,10 @@
 """Bounds on the memory and the time that clients can take from the server."""
 
 import asyncio
+import logging
 import socket
 from typing import Any
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -17,6 +17,10 @@ MAX_HELD_BYTES = 256_000_000  # of all open requests' bodies together
 BODY_SECONDS = 120.0  # for a whole body to arrive
 IDLE_SECONDS = 30.0  # for a request's headers to arrive, and for a client to go on reading its response
 SHUTDOWN_SECONDS = 1.0  # for open responses to end, once the server stops
+
+# uvicorn would warn of each client that offers HTTP/2 or tries TLS, and advise installing WebSockets.
+connection_log = logging.getLogger(__name__)
+connection_log.setLevel(logging.ERROR)
 
 
 class BoundedBodies:
@@ -43,7 +47,7 @@ class BoundedBodies:
             self.held_bytes -= len(body)
 
     async def _read(self, request: Request, body: bytearray) -> None:
-        _require_small(_declared_length(request.headers))
+        _require_small(int(request.headers.get("content-length", 0)))  # h11 has refused any that is not a number
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for chunk in request.stream():
@@ -56,10 +60,6 @@ class BoundedBodies:
         except TimeoutError:
             message = f"The request's body did not arrive within {BODY_SECONDS:g} seconds."
             raise ApiError(408, message, code="request_timeout", headers={"Connection": "close"}) from None
-
-
-def _declared_length(headers: Headers) -> int:
-    return int(headers.get("content-length", 0))  # h11 has refused any that is not a number
 
 
 def _require_small(length: int) -> None:
@@ -88,6 +88,7 @@ class Connection(H11Protocol):
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
+        self.logger = connection_log
         super().connection_made(transport)
         # Each token is sent at once. asyncio sets this only on the sockets that it has made itself.
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
