@@ -67,6 +67,13 @@ def test_a_run_without_a_model_is_still_a_run():
         catalog.model("tuned")
 
 
+def test_a_named_folder_is_still_found_after_a_change_of_directory(built, monkeypatch):
+    shutil.copytree(built / "base", "model")
+    catalog = Catalog(["model"])
+    monkeypatch.chdir("runs")
+    assert catalog.model("model").published.tokenizer.size == 300
+
+
 def test_only_the_models_that_were_named_are_listed(built):
     shutil.move("runs/tuned", "elsewhere")
     catalog = Catalog(["elsewhere", built / "base"])

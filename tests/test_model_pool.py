@@ -312,6 +312,28 @@ def test_a_failure_ends_only_the_answer_that_caused_it(pool, fault, monkeypatch)
     assert (answers, pool.requests) == (expected, 0)
 
 
+def test_a_step_that_fails_as_a_client_leaves_costs_the_others_nothing(pool, monkeypatch):
+    expected = ask(pool, "tuned", own_sampler=endless(30))
+    step = TorchBatchGeneration.step
+    streams = []
+
+    def without_its_image(self, feeds):
+        if streams and streams[0].wants(1) and len(feeds) == 2:
+            streams[0].cancel(1)
+            raise FileNotFoundError
+        return step(self, feeds)
+
+    async def main():
+        with await pool.generate("tuned", asked(), [endless(30)] * 2) as stream:
+            streams.append(stream)
+            return [piece async for piece in stream]
+
+    monkeypatch.setattr(TorchBatchGeneration, "step", without_its_image)
+    answer = asyncio.run(main())
+    assert "".join(piece.text for piece in answer if piece.index == 0) == expected
+    assert sum(piece.index == 1 for piece in answer) < 30
+
+
 def test_a_damaged_or_deleted_run_leaves_the_others_alone(built):
     shutil.copytree(built / "runs", "runs")
     with pool_on() as pool:

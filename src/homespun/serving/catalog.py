@@ -102,7 +102,8 @@ class Catalog:
         if folder:
             self._named_runs[name] = RunFolder(path)
             return
-        model = open_model(given, trusted=trusted)  # this fetches a hub model's config, but not its weights
+        # This fetches a hub model's config, but not its weights.
+        model = open_model(path if path.exists() else given, trusted=trusted)
         self._named_models[name] = ListedModel(
             name=name,
             base=None,
