@@ -315,17 +315,15 @@ def test_a_failure_ends_only_the_answer_that_caused_it(pool, fault, monkeypatch)
 def test_a_step_that_fails_as_a_client_leaves_costs_the_others_nothing(pool, monkeypatch):
     expected = ask(pool, "tuned", own_sampler=endless(30))
     step = TorchBatchGeneration.step
-    streams = []
 
     def without_its_image(self, feeds):
-        if streams and streams[0].wants(1) and len(feeds) == 2:
-            streams[0].cancel(1)
+        if len(feeds) == 2:
+            next(iter(pool._worker.loaded.answers)).stream.cancel(1)
             raise FileNotFoundError
         return step(self, feeds)
 
     async def main():
         with await pool.generate("tuned", asked(), [endless(30)] * 2) as stream:
-            streams.append(stream)
             return [piece async for piece in stream]
 
     monkeypatch.setattr(TorchBatchGeneration, "step", without_its_image)
