@@ -82,8 +82,12 @@ def export_and_check_chat(text=TEXT):
     messages = [{"role": "system", "content": "Be brief."}, *chat("Who spins?", "The weaver.", text)["messages"]]
     folder = homespun.export("base", "out", format="gguf")
     expected = ChatTemplate(open_model("base").tokenizer).encode_prompt(Chat(messages))
-    assert ids_in_llama_cpp(folder, prompt_from_modelfile(folder, messages)) == expected
-    return {name: field.contents() for name, field in gguf.GGUFReader(folder / "model.gguf").fields.items()}
+    fields = {name: field.contents() for name, field in gguf.GGUFReader(folder / "model.gguf").fields.items()}
+    prompt = prompt_from_modelfile(folder, messages)
+    if fields["tokenizer.ggml.model"] == "gemma4":  # llama.cpp adds its BOS, and Ollama does not
+        prompt = prompt.removeprefix("<bos>")
+    assert ids_in_llama_cpp(folder, prompt) == expected
+    return fields
 
 
 @pytest.mark.parametrize("kind", BYTE_LEVEL)
@@ -127,6 +131,7 @@ def test_llama_cpp_tokenizes_as_gemma_does(family, adds_bos, kind):
 
     fields = export_and_check_chat()
     assert fields["tokenizer.ggml.model"] == kind
+    assert fields["tokenizer.ggml.add_bos_token"] == (kind == "llama")  # Ollama would give Gemma 4 a second BOS
     assert (fields["tokenizer.ggml.eos_token_id"], fields["tokenizer.ggml.eot_token_id"]) == (1, 5)
     assert 'PARAMETER stop "<turn|>"' in Path("out/Modelfile").read_text()
     # Only a normal token is printed with spaces in place of ▁.

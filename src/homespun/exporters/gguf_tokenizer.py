@@ -42,7 +42,7 @@ class Prompt(NamedTuple):
 
 
 def add_tokenizer(writer: GGUFWriter, model: Pretrained) -> str:
-    """Returns the text of the BOS that llama.cpp will put before every prompt, or nothing if it puts none."""
+    """Returns the text of the BOS that Ollama will put before every prompt, or nothing if it puts none."""
     definition = json.loads(model.tokenizer.definition)
     vocab_size = model.model_spec.config.vocab_size
     if model.tokenizer.size > vocab_size:
@@ -59,7 +59,8 @@ def add_tokenizer(writer: GGUFWriter, model: Pretrained) -> str:
         _add_byte_level_bpe(writer, definition, vocab_size)
     elif writer.arch == "gemma4" and begins_with_bos and _is_like_gemma4(model.tokenizer, definition):
         _add_gemma4_bpe(writer, definition, vocab_size)
-        adds_bos = True  # llama.cpp does so for this kind, whatever the file says
+        # llama.cpp adds a BOS for this kind whatever the file says. Ollama obeys the file, and writes one in a chat.
+        adds_bos = not model.chat
     else:
         _add_sentencepiece(writer, definition, vocab_size)
         writer.add_add_space_prefix(_choose_space_prefix(model.tokenizer, prompts))
