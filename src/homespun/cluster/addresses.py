@@ -72,20 +72,19 @@ class Interface(NamedTuple):
 
     @property
     def is_virtual(self) -> bool:
-        """Whether it leads only to this machine's own containers and virtual machines."""
+        """Whether its name suggests that it leads only to this machine's own containers and virtual machines."""
         return self.name.lower().startswith(VIRTUAL_NAMES)
 
 
 def interfaces() -> list[Interface]:
-    """The IPv4 addresses at which another machine might reach this one."""
+    """Those that are up and have an IPv4 address, other than loopback."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    found = [
+    return [
         Interface(name, address.address)
         for name, addresses in psutil.net_if_addrs().items()
         for address in addresses
         if name in up and address.family == socket.AF_INET and not address.address.startswith("127.")
     ]
-    return [interface for interface in found if not interface.is_virtual]
 
 
 def local_ip_towards(address: Address) -> str:
@@ -106,13 +105,18 @@ def lan_ip() -> str:
         # An address that the machine gave itself, for want of a router, may belong to a port with nothing on it.
         return interface.is_vpn, interface.ip != default_ip, ipaddress.ip_address(interface.ip).is_link_local
 
-    candidates = interfaces()
+    candidates = [interface for interface in interfaces() if not interface.is_virtual or interface.ip == default_ip]
     return min(candidates, key=preference).ip if candidates else default_ip
 
 
 def address_hint(address: Address) -> str:
     """What to do if other machines may not reach a gateway at the address that was chosen for it, or nothing."""
-    others = [interface for interface in interfaces() if interface.ip != address.ip]
+    if "microsoft" in platform.release().lower() and ipaddress.ip_address(address.ip) in WSL_NAT_NETWORK:
+        return (
+            f"Other machines cannot reach {address.ip} behind WSL2's NAT. Start the run on another machine and "
+            "join it from this one, or set networkingMode=mirrored in .wslconfig."
+        )
+    others = [interface for interface in interfaces() if not interface.is_virtual and interface.ip != address.ip]
     if others:
         listed = ", ".join(f"{other.ip} ({other.name}{', a VPN' if other.is_vpn else ''})" for other in others)
         return (
@@ -121,11 +125,6 @@ def address_hint(address: Address) -> str:
         )
     if address.ip.startswith("127."):
         return "This machine is on no network, so no other can join it. Connect it, and start again."
-    if "microsoft" in platform.release().lower() and ipaddress.ip_address(address.ip) in WSL_NAT_NETWORK:
-        return (
-            f"Other machines cannot reach {address.ip} behind WSL2's NAT. Start the run on another machine and "
-            "join it from this one, or set networkingMode=mirrored in .wslconfig."
-        )
     return ""
 
 

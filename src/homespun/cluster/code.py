@@ -46,3 +46,7 @@ class Code:
 
     def reveal(self) -> str:
         return self._text
+
+    def key_material(self) -> bytes:
+        """A new code has no 0 or 1, so one who types them from another screen means O and I."""
+        return self._text.replace("0", "O").replace("1", "I").encode()

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from homespun.cluster.addresses import Address
 from homespun.cluster.code import Code
@@ -125,7 +125,10 @@ class Session:
         with self._lock, contextlib.suppress(ssl.SSLWantReadError):
             self._incoming.write(ciphertext)
             while self._incoming.pending:
-                length += self._tls.read(RECORD_BYTES, self._plaintext[length:])  # type: ignore[arg-type, operator]
+                count = cast(int, self._tls.read(RECORD_BYTES, self._plaintext[length:]))  # type: ignore[arg-type]
+                if not count:
+                    raise ConnectionError("the other side ended the session")
+                length += count
         return self._plaintext[:length]
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import logging
 import os
 import secrets
 import socket
@@ -36,8 +35,6 @@ from homespun.cluster.tls import tls_contexts
 from homespun.errors import InputError
 from homespun.units import duration
 from homespun.version import __version__
-
-log = logging.getLogger(__name__)
 
 Handler = Callable[[Connection], None]
 
@@ -155,6 +152,8 @@ def connect(
         tcp.settimeout(timeout)
         try:
             tcp.connect(address)
+            if tcp.getsockname() == address:  # While nothing listens on a local port, TCP can connect it to itself.
+                raise ConnectionRefusedError
             set_tcp_options(tcp)
         except OSError as error:
             raise _why_no_connection(error, address, timeout) from None

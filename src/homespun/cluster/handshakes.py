@@ -47,7 +47,7 @@ class Acceptor:
         self._answer = answer
         self._callers: dict[ssl.SSLSocket, _Caller] = {}  # The handshakes under way, oldest first.
         self._reported: set[tuple[str, str]] = set()
-        self._wake_reader, self._wake_writer = socket.socketpair()  # Closing the writer ends the thread.
+        self._wake_reader, self._wake_writer = socket.socketpair()  # For ending the thread at once.
         listener.setblocking(False)
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
@@ -56,7 +56,8 @@ class Acceptor:
         self._thread.start()
 
     def close(self) -> None:
-        self._wake_writer.close()
+        with self._wake_writer, contextlib.suppress(OSError):  # It may be closed already.
+            self._wake_writer.send(b".")
         self._thread.join()
 
     def report(self, ip: str, reason: str) -> None:

@@ -33,7 +33,7 @@ def tls_contexts(code: Code, purpose: str = "gateway") -> Contexts:
     The derivation must never change: two versions that derived different keys could not tell each other so.
     """
     derivation = HKDF(hashes.SHA256(), length=32, salt=b"homespun", info=purpose.encode())
-    key = Ed25519PrivateKey.from_private_bytes(derivation.derive(code.reveal().encode()))
+    key = Ed25519PrivateKey.from_private_bytes(derivation.derive(code.key_material()))
     certificate = _certificate(key)
 
     # `ssl` loads a key from a file only, so the file is encrypted with a password that never leaves memory.
