@@ -34,7 +34,9 @@ def settled(server):
 
 
 @pytest.mark.slow
-def test_memory_stays_flat_over_a_thousand_requests(tmp_path_factory, caplog):
+def test_memory_stays_flat_over_a_thousand_requests(tmp_path_factory, caplog, monkeypatch):
+    # oneDNN's cache of kernels is bounded, but takes most of these requests to fill.
+    monkeypatch.setattr("homespun.backends.torch.kernels.onednn.PREFER_ONEDNN", False)
     with tiny_home(tmp_path_factory) as home, serving(home) as server:
         traffic = TRAFFIC["MixedTraffic"](server.url, server.models, context=512, max_tokens=3)
         traffic.send(range(WARM_UP))

@@ -42,7 +42,7 @@ class BoundedBodies:
         except ClientDisconnect:
             pass  # nobody is left to answer
         else:
-            await self.app(scope, _replaying(body, receive), send)
+            await self.app(scope, _replaying(body, receive), _taking_turns(send))
         finally:
             self.held_bytes -= len(body)
 
@@ -80,6 +80,17 @@ def _replaying(body: bytearray, receive: Receive) -> Receive:
         return {"type": "http.request", "body": bytes(body), "more_body": False}
 
     return replay
+
+
+def _taking_turns(send: Send) -> Send:
+    """uvicorn's `send` seldom waits. A stream with a backlog would keep the loop, and not see that its client left."""
+
+    async def send_and_yield(message: Message) -> None:
+        await send(message)
+        if message.get("more_body"):
+            await asyncio.sleep(0)
+
+    return send_and_yield
 
 
 class Connection(H11Protocol):
