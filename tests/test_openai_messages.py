@@ -1,12 +1,14 @@
 """What a chat can hold besides text, on /v1/chat/completions: tools, reasoning and images."""
 
 import base64
+import contextlib
+import copy
 import io
 import json
 import shutil
 import socket
 import tempfile
-from pathlib import Path
+from itertools import product
 
 import openai
 import pytest
@@ -14,7 +16,7 @@ import transformers
 from chat_support import tune, write_model
 from openai_support import QUESTION, Script, chat, chat_chunks, function, refusal, trl_template
 from PIL import Image
-from serving_support import client_of, empty_home, pool_of, serving, wait_until
+from serving_support import client_of, empty_home, serving, wait_until
 from support import write_rows
 from vision_support import write_vision_model
 
@@ -149,8 +151,9 @@ def test_calls_come_back_and_their_results_go_in(client, script, render):
     calling = {"role": "assistant", "content": "", "reasoning_content": "It needs a tool.", "tool_calls": calls}
     results = [{"role": "tool", "content": text} for text in ("Rain.", "Noon.")]
     # Apps send back the client's own objects, and may send the results in any order.
-    for message in (choice.message, choice.message.model_dump(), streamed.message):
-        ids = [call["id"] for call in dict(message if isinstance(message, dict) else message.to_dict())["tool_calls"]]
+    for returned, as_dict in product((choice.message, streamed.message), (False, True)):
+        message = returned.model_dump() if as_dict else returned
+        ids = [call.id for call in returned.tool_calls]
         assert len(set(ids)) == 2
         answered = [result | {"tool_call_id": call_id} for result, call_id in zip(results, ids, strict=True)]
         chat(client, "qwen", [*QUESTION, message, *reversed(answered)], tools=TOOLS)
@@ -218,6 +221,8 @@ def test_bad_tools_are_refused_by_name(client):
         assert refused(tool_choice=tool_choice) == "tool_choice"
     calling = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "time", "arguments": "{"}}]}
     assert refused(messages=[*QUESTION, calling]) == "messages[1]"
+    calling["tool_calls"][0]["function"]["arguments"] = "{}"
+    assert refused("text", messages=[*QUESTION, calling]) == "messages"
 
 
 def data_url(content):
@@ -297,6 +302,37 @@ def test_an_image_in_low_detail_is_made_small():
     assert [Image.open(io.BytesIO(content)).size for content in images] == [(512, 300), (1024, 600)]
 
 
+def _places(value):
+    """Every container inside a JSON value, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from _places(value[key])
+
+
+@pytest.mark.slow
+def test_no_value_in_any_place_makes_the_server_fail(client, script, home):
+    calling = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "time", "arguments": "{}"}}]}
+    sampling = {"seed": 1, "top_k": 2, "max_tokens": 1, "stop": ["a"], "logit_bias": {"5": 1}}
+    with_tools = {
+        "model": "qwen",
+        "messages": [*copy.deepcopy(QUESTION), calling, {"role": "tool", "content": "12", "tool_call_id": "a"}],
+        "tools": [function("time", strict=True)],
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [copy.deepcopy(NAMED)]}},
+        "chat_template_kwargs": {"enable_thinking": True},
+    }
+    with_image = {"model": "vision", "messages": showing(data_url((home / "data" / "c.png").read_bytes()))}
+    text = {"model": "text", "prompt": [[1], "a"], "echo": True, **sampling}
+    for path, body in (("/chat/completions", with_tools), ("/chat/completions", with_image), ("/completions", text)):
+        client.post(path, body=body, cast_to=object)
+        for container, key in _places(body):
+            original = container[key]
+            for container[key] in (None, True, -1, 10**30, 1e300, "", "\0/../é", [], [[]], {}, {"type": []}):
+                with contextlib.suppress(openai.BadRequestError, openai.NotFoundError):
+                    client.post(path, body=body, cast_to=object)
+            container[key] = original
+
+
 @pytest.mark.slow
 def test_a_run_that_was_taught_to_reason_and_call_does_both():
     write_model("base", trl_template("qwen3"), max_position_embeddings=2048)
@@ -305,10 +341,12 @@ def test_a_run_that_was_taught_to_reason_and_call_does_both():
     calling = {"role": "assistant", "content": "", "reasoning_content": "Ask.", "tool_calls": [call]}
     result = {"role": "tool", "content": "12"}
     answer = {"role": "assistant", "content": "Noon.", "reasoning_content": "So."}
-    write_rows("calls.jsonl", [{"messages": [*QUESTION, calling, result, answer], "tools": tools}])
-    tune("caller", data="calls.jsonl", method="full", steps=150, batch_size=1, seq_len=1024, lr=0.01, eval_every=0)
+    hurried = [{"role": "user", "content": "Now!"}]  # a required call comes without reasoning, so that is taught too
+    chats = [[*QUESTION, calling, result, answer], [*hurried, calling | {"reasoning_content": ""}]]
+    write_rows("calls.jsonl", [{"messages": messages, "tools": tools} for messages in chats])
+    tune("caller", data="calls.jsonl", method="full", steps=150, batch_size=2, seq_len=1024, lr=0.01, eval_every=0)
 
-    with serving(Path()) as server, client_of(server) as client:
+    with serving() as server, client_of(server) as client:
         options = {"tools": tools, "temperature": 0, "max_tokens": 200}
         [first] = chat(client, "caller", **options).choices
         assert (first.message.reasoning_content, calls_in(first.message)) == ("Ask.", [("time", "Oslo")])
@@ -316,4 +354,5 @@ def test_a_run_that_was_taught_to_reason_and_call_does_both():
         [second] = chat(client, "caller", messages, **options).choices
         assert (second.message.reasoning_content, second.message.content) == ("So.", "Noon.")
         assert (first.finish_reason, second.finish_reason) == ("tool_calls", "stop")
-        wait_until(lambda: pool_of(server).requests == 0)
+        [forced] = chat(client, "caller", hurried, tool_choice=NAMED, **options).choices
+        assert calls_in(forced.message) == [("time", "Oslo")]

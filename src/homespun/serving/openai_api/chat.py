@@ -73,11 +73,13 @@ def _read_request(body: Json) -> tuple[ChatRequest, Chat, ToolRules, list[bytes]
 
 def _fit_to_template(request: ChatRequest, chat: Chat, rules: ToolRules, template: ChatTemplate) -> ChatPrompt:
     syntax = reply_syntax(template)
-    if chat.tools or any(message.tool_calls for message in request.messages):
+    if chat.tools:
         try:
             syntax.require_tools()
         except InputError as error:
-            raise unsupported("tools" if chat.tools else "messages", str(error)) from None
+            raise unsupported("tools", str(error)) from None
+    if not syntax.calls and any(message.tool_calls for message in request.messages):
+        raise unsupported("messages", "they have tool calls, and this model's chat template has no place for those.")
 
     renderer = template.replies_for(chat).renderer
     options = template_options(request.reasoning_effort, request.chat_template_kwargs, renderer, syntax.has_reasoning)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from homespun.data.images import FORMATS, upright_rgb
 from homespun.serving.openai_api.errors import ApiError, invalid, unsupported
@@ -63,7 +63,7 @@ def _decode(image_url: ImageUrl, param: str) -> bytes:
             return _in_low_detail(image) if image_url.detail == "low" else content
     except Image.DecompressionBombError:
         reason = f"it has more than the limit of {MAX_PIXELS:,} pixels"
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         reason = f"its format is none of {', '.join(FORMATS)}"
     except (OSError, SyntaxError, ValueError) as error:  # Pillow's parsers raise SyntaxError for a broken file
         reason = str(error)
