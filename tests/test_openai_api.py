@@ -28,6 +28,8 @@ from homespun.serving.openai_api.logprobs import TokenBytes
 from homespun.serving.openai_api.parameters import ChatRequest, CompletionRequest
 from homespun.serving.refusals import ModelUnavailable, NoMemory, QueueFull
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # the client says this of /v1/completions
+
 END_ID = 298
 ENDLESS = {"logit_bias": {str(END_ID): -100}}
 GREEDY = {"temperature": 0, "max_tokens": 12}

@@ -217,8 +217,9 @@ def test_bad_tools_are_refused_by_name(client):
     assert refused(tools=[function("<|im_end|>")]) == "tools[0].function.name"
     assert refused(tools=TOOLS * 2) == "tools[2].function.name"
     assert refused(tools=[function("a", strict=True, parameters={"type": 5})]) == "tools[0].function.parameters"
-    for tool_choice in ("required", "any", NAMED, {"type": "function"}):
-        assert refused(tool_choice=tool_choice) == "tool_choice"
+    assert refused(tool_choice="required") == "tool_choice"
+    for tool_choice in ("any", NAMED, {"type": "function"}, function("weather") | {"force": True}):
+        assert refused(tools=TOOLS[:1], tool_choice=tool_choice) == "tool_choice"
     calling = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "time", "arguments": "{"}}]}
     assert refused(messages=[*QUESTION, calling]) == "messages[1]"
     calling["tool_calls"][0]["function"]["arguments"] = "{}"

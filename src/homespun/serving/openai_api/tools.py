@@ -56,9 +56,7 @@ class ToolRules:
         for function in (tool["function"] for tool in self.offered):
             is_strict = function["name"] == call.name and function.get("strict")
             if is_strict and (mismatch := _schema_mismatch(function, call.arguments)):
-                raise failed_call(
-                    f"The model's arguments do not fit the strict schema of {call.name}: {mismatch:.300}."
-                )
+                raise failed_call(f"The model's call does not fit the strict schema of {call.name}: {mismatch:.300}.")
 
 
 def failed_call(message: str) -> ApiError:
@@ -77,7 +75,11 @@ def tool_rules(tools: list[Json], tool_choice: Any, parallel_calls: bool) -> Too
         case {"type": "function"}:
             name = _chosen_name(tool_choice, tools)
             rules = ToolRules(tools, single_call=True, requires_call=True, allowed={name}, named=name)
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*entries]}}:
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*entries], **unknown_inside},
+            **unknown,
+        } if not (unknown or unknown_inside):
             names = {_chosen_name(entry, tools) for entry in entries}
             offered = [tool for tool in tools if tool["function"]["name"] in names]
             rules = ToolRules(offered, single_call, requires_call=mode == "required", allowed=names)
@@ -90,7 +92,7 @@ def tool_rules(tools: list[Json], tool_choice: Any, parallel_calls: bool) -> Too
 
 def _chosen_name(choice: Any, tools: Sequence[Json]) -> str:
     match choice:
-        case {"type": "function", "function": {"name": str(name)}}:
+        case {"type": "function", "function": {"name": str(name)}, **unknown} if not unknown:
             if any(tool["function"]["name"] == name for tool in tools):
                 return name
             raise invalid("tool_choice", f"`tools` has no function {name!r:.130}.")

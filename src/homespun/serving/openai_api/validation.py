@@ -76,8 +76,8 @@ def _as_refusal(error: ErrorDetails, model: type[Parameters]) -> ApiError:
         case "missing":
             return ApiError(400, f"`{param}` is missing.", param=param, code="missing_required_parameter")
         case "extra_forbidden":
-            message = f"`{param}` is not a known parameter.{did_you_mean(param, model.model_fields)}"
-            return ApiError(400, message, param=param, code="unknown_parameter")
+            hint = did_you_mean(param, model.model_fields) if len(error["loc"]) == 1 else ""
+            return ApiError(400, f"`{param}` is not a known parameter.{hint}", param=param, code="unknown_parameter")
         case "unsupported":
             return unsupported(param, error["msg"])
     reason = error["msg"].removeprefix("Value error, ")
