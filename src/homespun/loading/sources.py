@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PureWindowsPath
@@ -18,6 +19,7 @@ from homespun.loading.model_folder import (
     stored_names,
 )
 from homespun.loading.pretrained import Pretrained
+from homespun.loading.shared_models import CODE_FOLDER, LEGACY_TOKENIZER, SharedModel, find_received
 from homespun.loading.stored_quantization import quantization_of, quantized_modules
 from homespun.loading.stored_tensors import StoredTensors
 from homespun.loading.towers import with_tower
@@ -35,6 +37,7 @@ from homespun.settings.presets import PRESETS
 from homespun.storage import hub
 from homespun.storage.leases import Lease
 from homespun.storage.safetensors_io import TensorFiles
+from homespun.storage.shared_files import received_folder
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,9 @@ def open_base(manifest: RunManifest, trusted: bool = False, folder: RunFolder | 
     # A Windows path also reads POSIX ones, so this holds for an absolute path from either system.
     is_path = bool(PureWindowsPath(name).root)
     try:
-        if copy:
+        if received := find_received(manifest.base):
+            model = open_received(received, trusted)
+        elif copy:
             model = replace(_open_run(copy, version, trusted, quiet=True), name=name)
         elif is_path and version:
             model = _open_base_run(Path(find_moved(name)), version, manifest.base["key"], trusted)
@@ -77,6 +82,32 @@ def open_base(manifest: RunManifest, trusted: bool = False, folder: RunFolder | 
     return left_to_library(model, manifest, trusted) if manifest.config.get(LIBRARY) else model
 
 
+def open_received(shared: SharedModel, trusted: bool) -> Pretrained:
+    """A model that came from another machine, under the name that it has there. No path that it names is followed."""
+    folder = shared.find() or received_folder(shared.files)
+    if shared.layout == "folder":
+        added_keys = {key: True for key in (LIBRARY, CAUSAL_LM) if key in shared.switches}
+        model = _open_folder(str(folder), None, trusted, added_keys)
+    elif shared.layout == "run":
+        model = _open_received_run(RunFolder(folder), shared, trusted)
+    elif (folder / LEGACY_TOKENIZER).is_file():
+        model = _open_legacy_run(LegacyRun(folder), "last")
+    else:
+        raise InputError(f"{shared.name} came without its tokenizer.")
+    model = replace(model, name=shared.name, version=shared.version, chat=shared.chat)
+    return with_tower(model) if TOWER in shared.switches else model
+
+
+def _open_received_run(folder: RunFolder, shared: SharedModel, trusted: bool) -> Pretrained:
+    manifest = folder.manifest()
+    if CODE in manifest.config:
+        manifest = replace(manifest, config=manifest.config | {CODE: str(folder.path.resolve() / CODE_FOLDER)})
+    if manifest.lora and not (shared.origin and shared.origin.as_base == manifest.base):
+        raise InputError(f"{shared.name} came without the model that its adapters belong on.")
+    open_origin = partial(open_received, shared.origin, trusted) if shared.origin else None
+    return _open_run(folder, str(shared.version), trusted, quiet=True, manifest=manifest, open_origin=open_origin)
+
+
 def library_keys(manifest: RunManifest) -> HfConfig:
     """What a model's config must add, for a library to compute it as it did for this run."""
     return {key: True for key in (LIBRARY, CAUSAL_LM) if manifest.config.get(key)}
@@ -87,7 +118,11 @@ def left_to_library(model: Pretrained, manifest: RunManifest, trusted: bool) -> 
     is_as_needed = model.model_spec.config.library and CAUSAL_LM not in manifest.config
     if is_as_needed or RunFolder.find(model.path):
         return model
-    return _open_folder(model.name, model.version, trusted, library_keys(manifest))
+    if not model.has_local_weights:
+        return _open_folder(model.name, model.version, trusted, library_keys(manifest))
+    # By its folder, since it may have come from another machine.
+    reopened = _open_folder(str(model.path), None, trusted, library_keys(manifest))
+    return replace(reopened, name=model.name, version=model.version)
 
 
 def _open_base_run(path: Path, step: str, key: str, trusted: bool) -> Pretrained:
@@ -203,8 +238,18 @@ def _open_folder(name: str, revision: str | None, trusted: bool, added_keys: HfC
     )
 
 
-def _open_run(folder: RunFolder, which: str, trusted: bool, quiet: bool = False) -> Pretrained:
-    manifest = folder.manifest()
+def _open_run(
+    folder: RunFolder,
+    which: str,
+    trusted: bool,
+    quiet: bool = False,
+    manifest: RunManifest | None = None,
+    open_origin: Callable[[], Pretrained] | None = None,
+) -> Pretrained:
+    """The last two replace the folder's own manifest, and the search for the base that it names."""
+    manifest = manifest or folder.manifest()
+    if manifest.base and not open_origin:
+        open_origin = partial(open_base, manifest, trusted, folder)
     require_trust(folder, manifest, trusted)
     checkpoint = pick_checkpoint(folder, which)
     if not quiet:
@@ -221,8 +266,8 @@ def _open_run(folder: RunFolder, which: str, trusted: bool, quiet: bool = False)
         seq_len=manifest.settings["seq_len"],
         read_weights=partial(checkpoint.tensors, WEIGHTS),
         read_tokenizer=folder.tokenizer,
-        base=open_base(manifest, trusted, folder) if model_spec.lora else None,
-        open_origin=partial(open_base, manifest, trusted, folder) if manifest.base else None,
+        base=open_origin() if open_origin and model_spec.lora else None,
+        open_origin=open_origin,
         chat=answers_messages(folder),
         offload_limit=_offload_limit(checkpoint.state),
     )

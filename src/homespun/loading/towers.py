@@ -30,13 +30,13 @@ def with_tower(model: Pretrained) -> Pretrained:
     def read_weights() -> Weights:
         weights = model.weights  # this may download the files
         if model.open_origin:
-            return _RunWithTower(weights, with_tower(model.open_origin()))
+            return RunWithTower(weights, with_tower(model.open_origin()))
         return open_weights(model.path, model_spec, config)
 
     return replace(model, config=config, model_spec=model_spec, read_weights=read_weights)
 
 
-class _RunWithTower(Mapping[str, Array]):
+class RunWithTower(Mapping[str, Array]):
     """A run that trained all of the decoder on text holds no tower. The model that it began from has one."""
 
     def __init__(self, decoder: Weights, origin: Pretrained) -> None:

@@ -44,7 +44,12 @@ def only_cached() -> Iterator[None]:
 
 def cache_entry(kind: str, key: object) -> Path:
     """The folder that belongs to `key`, which may not exist yet. From now on it counts as in use."""
-    return use(cache_folder() / kind / fingerprint(VERSION, key))
+    return use(entry_path(kind, key))
+
+
+def entry_path(kind: str, key: object) -> Path:
+    """As `cache_entry`, for whoever only looks."""
+    return cache_folder() / kind / fingerprint(VERSION, key)
 
 
 def find_cached(kind: str, key: object) -> Path | None:

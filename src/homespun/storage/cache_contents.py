@@ -17,6 +17,8 @@ KINDS = {
     "rows": "rows given in Python",
     "hub": "rows of hub datasets",
     "hub-blocks": "unfinished downloads",
+    "received": "files from other machines",
+    "received-models": "notes on files and runs",
     "packed": "packed base models",
     "teachers": "teachers' log-probabilities",
     "kernels": "compiled kernels",
@@ -34,7 +36,9 @@ KINDS = {
 FILE_KINDS = ("digests", "needs")  # An entry of any other kind is a folder.
 ENTRY_NAME = re.compile(r"[0-9a-f]{24}")
 # The last is a block's offset.
-NAME_IN_ENTRY = re.compile(r"ready|lock|rates\.json|beaten|logprobs\.sqlite(-journal)?|[0-9a-f]{24}\.json|\d+")
+NAME_IN_ENTRY = re.compile(
+    r"ready|incoming|lock|beaten|logprobs\.sqlite(-journal)?|(rates|listing|model|[0-9a-f]{24})\.json|\d+"
+)
 
 
 def entries(kind: str) -> Iterator[Path]:

@@ -3,11 +3,13 @@
 import logging
 import re
 import sys
+import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from homespun.errors import InputError
+from homespun.storage.disks import free_space
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ DESCRIPTION_FILES = (
     VIDEO_PROCESSOR_FILE,
 )
 WEIGHT_FILES = ("model*.safetensors", "config.json")
+PATIENCE_SECONDS = 5.0  # for the hub's first answer, where there is another source
 
 
 def is_hub_id(name: str) -> bool:
@@ -48,6 +51,44 @@ def fetch(name: str, files: Sequence[str], needed: str, revision: str | None = N
     if not any(folder.glob(needed)):
         raise InputError(f"{name} has no {needed}.")
     return folder
+
+
+def is_snapshot(name: str, revision: str) -> bool:
+    """Whether they name one commit of a repository. A branch could move."""
+    is_valid = "--" not in name and ".." not in name  # the hub refuses these, and they mean something in its cache
+    return is_hub_id(name) and is_valid and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
+
+
+def cached_snapshot(name: str, revision: str) -> Path | None:
+    """The folder of that commit in the hub's cache, if it has a config.json. This uses no network."""
+    if not is_snapshot(name, revision):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # not a name that the hub allows
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+        return Path(config).parent if isinstance(config, str) else None
+    return None
+
+
+def can_download(name: str, revision: str, total_bytes: int) -> bool:
+    """Whether there is room for the model, and the hub lets this machine have it. It finds out within seconds."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+    answered = threading.Event()
+
+    def ask() -> None:
+        with suppress(Exception):  # offline, gated, private or gone. The HTTP client's errors pass through too
+            get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision), timeout=PATIENCE_SECONDS)
+            answered.set()
+
+    if free_space(Path(constants.HF_HUB_CACHE)) < total_bytes:
+        return False
+    # The client's time-out does not cover looking up the host's name, which may hang on a network without internet.
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(PATIENCE_SECONDS)
+    return answered.is_set()
 
 
 def _download(name: str, files: Sequence[str], revision: str | None) -> Path:
