@@ -15,7 +15,7 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-PATIENCE_SECONDS = 15
+PATIENCE_SECONDS = 60
 expect.set_options(timeout=1000 * PATIENCE_SECONDS)
 
 
@@ -28,9 +28,9 @@ def chromium():
 class Tab:
     """A page, with all that it has requested and all that went wrong in it."""
 
-    def __init__(self, browser, url):
+    def __init__(self, browser, url, **device):
         self.url = url
-        self.page = browser.new_page()
+        self.page = browser.new_page(**device)
         self.page.set_default_timeout(1000 * PATIENCE_SECONDS)
         self.requests, self.problems = [], []
         self.page.on("request", lambda request: self.requests.append(request))

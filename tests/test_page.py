@@ -422,6 +422,25 @@ def test_markup_stays_text_and_fits_a_phone(tab, view):
     expect(page.get_by_role("list", name="Runs")).to_be_hidden()
 
 
+def test_a_tap_reads_a_chart_and_a_swipe_scrolls_past_it(browser, server):
+    phone = Tab(browser, server.url, viewport={"width": 375, "height": 700}, is_mobile=True, has_touch=True)
+    page = phone.open("plain")
+    phone.drawn()
+    box = page.locator(".nsewdrag").first.bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + 20
+    page.touchscreen.tap(x, y)
+    expect(page.locator("line-chart header").first).to_contain_text("step 3")
+
+    before = page.evaluate("scrollY")
+    devtools = page.context.new_cdp_session(page)
+    for kind, points in (("Start", [y]), ("Move", [y - 50]), ("Move", [y - 150]), ("End", [])):
+        touches = [{"x": x, "y": height} for height in points]
+        devtools.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": touches})
+    phone.until(lambda: page.evaluate("scrollY") > before + 50)
+    page.close()
+    assert phone.problems == []
+
+
 def contrast(*colors):
     """The ratio that WCAG defines, for two colors written as #rrggbb."""
 

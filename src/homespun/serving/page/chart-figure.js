@@ -1,7 +1,6 @@
 // A chart as plotly.js's traces and layout. It gets only numbers, because it would read tags in a name.
 
 const MOST_MARKERS = 40;
-const touchScreen = matchMedia("(pointer: coarse)");
 
 /** The colors and the font are those of `element`, which also gives the size. */
 export function plotlyFigure(chart, element) {
@@ -16,7 +15,7 @@ export function plotlyFigure(chart, element) {
 }
 
 function traces(line, color, background, { range, axis }) {
-  const { x, y, dash } = line;
+  const { x, y, dash, symbol } = line;
   const plain = { type: "scatter", mode: "lines", hoverinfo: "skip" };
   if (line.level) {
     const level = { x: range ?? [0, axis.end], y: [line.level, line.level] };
@@ -25,7 +24,7 @@ function traces(line, color, background, { range, axis }) {
   const main = { ...plain, hoverinfo: "none", x, y: line.smooth ?? y, line: { color, dash, width: 1.75 } };
   if (line.hasMarkers || x.length === 1) {
     // Too many circles would hide the training line. Only some are drawn then, on a thin line through them all.
-    const marker = { size: 7, color: background, line: { color, width: 1.75 }, maxdisplayed: MOST_MARKERS };
+    const marker = { symbol, size: 7, color: background, line: { color, width: 1.75 }, maxdisplayed: MOST_MARKERS };
     const mode = x.length > MOST_MARKERS ? "lines+markers" : "markers";
     return [{ ...main, mode, marker, line: { color, width: 1, dash: "dot" }, cliponaxis: false }];
   }
@@ -49,7 +48,6 @@ function layout({ axis, range, ticks, isLog, lines }, color, family) {
     showlegend: false,
     hovermode: "x",
     hoverdistance: -1,
-    dragmode: touchScreen.matches ? false : "zoom", // a finger on a chart must still scroll the page
     xaxis: {
       ...shared,
       type: "linear",

@@ -11,7 +11,12 @@ import { RunSeries, smoothed } from "./series.js";
 const DEFAULT_SMOOTHING = 0.6;
 const MOST_SMOOTHING = 0.99;
 const NEVER_SMOOTHED = ["lr", "memory"];
-const DASHES = ["solid", "dashdot", "dot", "longdash"]; // for the measures of one run in one chart
+// These tell the measures of one run in one chart apart. The symbols are for their validations.
+const STYLES = [
+  { dash: "solid", symbol: "circle" },
+  { dash: "dashdot", symbol: "square" },
+  { dash: "dot", symbol: "diamond" },
+];
 
 // How values are written, and the ticks of plotly's y axis.
 const UNITS = {
@@ -91,7 +96,7 @@ function describe(group, runs, axis, { field, zoom, isLog, smoothing }) {
     const measures = [...new Set(chart.lines.map((line) => line.key.replace(/^val_/, "")))];
     const own = run.lines(chart, zoom).map((line) => ({
       label: line.is_validation && hasOneMeasure(chart) ? "validation" : line.label,
-      dash: DASHES[measures.indexOf(line.key.replace(/^val_/, "")) % DASHES.length],
+      ...STYLES[measures.indexOf(line.key.replace(/^val_/, "")) % STYLES.length],
       hasMarkers: line.is_validation,
       x: line[field].map((x) => x / axis.scale),
       y: line.values,

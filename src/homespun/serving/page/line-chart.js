@@ -54,6 +54,7 @@ class LineChart extends HTMLElement {
     const on = (target, name, handle) => target.addEventListener(name, handle, { signal: this.#listeners.signal });
     on(colorScheme, "change", () => this.#draw());
     on(this.#plot, "keydown", (event) => this.#moveByKey(event));
+    on(this.#plot, "click", (event) => event.target === this.#plot && this.#moveByTap(event));
     on(this.#plot, "blur", () => this.#pointAt(null));
     on(this.#plot, "pointerleave", (event) => event.pointerType === "mouse" && this.#pointAt(null));
     on(this.#plot, "pointerdown", (event) => (this.#isDragging = event.pointerType === "mouse" && !event.button));
@@ -95,7 +96,7 @@ class LineChart extends HTMLElement {
     if (this.#isOutOfDate) this.#draw();
   }
 
-  #pointAt(x) {
+  #pointAt(x = null) {
     this.#cursor = x;
     this.#renderText();
   }
@@ -105,8 +106,19 @@ class LineChart extends HTMLElement {
     if (!(event.key in KEY_MOVES) || event.altKey || event.metaKey || !xs.length) return;
     event.preventDefault();
     const index = nearest(xs, this.#cursor) + KEY_MOVES[event.key];
-    const x = xs[Math.min(xs.length - 1, Math.max(0, index))];
-    window.Plotly?.Fx.hover(this.#plot, { xval: x });
+    this.#moveTo(xs[Math.min(xs.length - 1, Math.max(0, index))]);
+  }
+
+  /** On a touch screen, views.css keeps all touches from plotly, so that a finger on a chart scrolls the page. */
+  #moveByTap({ clientX }) {
+    const area = this.#plot.querySelector(".nsewdrag")?.getBoundingClientRect();
+    if (!area || !this.#xs.length) return;
+    const [from, to] = this.#plot.layout.xaxis.range;
+    this.#moveTo(this.#xs[nearest(this.#xs, from + ((to - from) * (clientX - area.left)) / area.width)]);
+  }
+
+  #moveTo(x) {
+    if (this.#plot.on) window.Plotly.Fx.hover(this.#plot, { xval: x }); // which draws the vertical line
     this.#pointAt(x);
   }
 
@@ -141,7 +153,7 @@ class LineChart extends HTMLElement {
 customElements.define("line-chart", LineChart);
 
 function labelOf(line) {
-  return [h("i", { class: `stroke ${line.hasMarkers ? "markers" : line.dash}` }), `${line.label} `];
+  return [h("i", { class: `stroke ${line.hasMarkers ? `marker ${line.symbol}` : line.dash}` }), `${line.label} `];
 }
 
 /** Only the points in the range, since plotly fits the y axis to all that it is given. */

@@ -59,6 +59,7 @@ function figuresOfOne(detail, verdict) {
   const { run } = detail;
   const isLive = run.state === "running";
   const saved = detail.saved_step == null ? "not saved yet" : `saved at ${whole(detail.saved_step)}`;
+  const place = [run.steps && `of ${whole(run.steps)}`, saved];
   const plan = detail.planned_bytes && `of ${size(detail.planned_bytes)} planned`;
   const trained = `${duration(detail.seconds)} so far`;
   const validation = detail.validation
@@ -70,13 +71,13 @@ function figuresOfOne(detail, verdict) {
     h(
       "dl",
       { class: "figures" },
-      figure("Step", whole(run.step), [run.steps && `of ${whole(run.steps)}`, saved].filter(Boolean).join(", ")),
+      figure("Step", whole(run.step), run.state !== "finished" && place.filter(Boolean).join(", ")),
       isLive ? figure("Time left", duration(run.seconds_left), trained) : figure("Time", duration(detail.seconds)),
       run.objective !== "grpo" && figure("Loss", decimal(run.loss), "latest step"),
       validation,
       figure("Tokens/s", count(run.tokens_per_second), `${count(detail.tokens)} in all`),
       figure("Memory", size(detail.memory_bytes), plan),
-      figure("Doctor", verdict),
+      figure("Doctor", run.step ? verdict : "–"),
     ),
     run.state !== "finished" && run.progress != null && bar(run.progress, `${percent(run.progress)} done`),
   );
