@@ -265,6 +265,7 @@ def test_a_plan_says_whether_a_cluster_pays():
 def test_machines_start_in_any_order_and_end_with_the_same_weights(launch, one_device):
     hosts = free_hosts(2)
     second = launch("b", **RUN, hosts=hosts, host_index=1)
+    assert "neither authenticated nor encrypted" in second.stderr.readline()
     assert "Waiting for host 0" in second.stderr.readline()
     first = launch(**RUN, hosts=hosts, host_index=0, device="cpu")
     finish(first)

@@ -179,7 +179,7 @@ def test_cluster_settings_reach_the_supervisor_and_its_workers(monkeypatch):
         train(device="cpu,cpu", shard=True, peer_timeout=7, restarts=1)
     assert opened.value.args == (True, 7, 1)
 
-    monkeypatch.setattr("homespun.training.cluster_launch.Supervisor", meet)
+    monkeypatch.setattr("homespun.training.cluster_launch.HostSupervisor", meet)
     with pytest.raises(Opened) as opened:
         train(hosts="127.0.0.1:5000,127.0.0.1:5010", host_index=1)
     assert opened.value.args == (["127.0.0.1:5000", "127.0.0.1:5010"], 1)

@@ -6,7 +6,6 @@ import json
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from operator import attrgetter
 from pathlib import Path
@@ -14,22 +13,23 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from supervisor_support import CPU, Clock, in_threads, poll_quickly
 from support import checkpoint, interrupt, tensors
 
 from homespun.cluster import collectives, rendezvous, topology
 from homespun.cluster.addresses import Address, loopback_addresses, transport_addresses
+from homespun.cluster.attempt import Attempt
 from homespun.cluster.checkpoint_sync import sync_checkpoint
-from homespun.cluster.rendezvous import FRESH_SECONDS, HostStatus, Rendezvous
-from homespun.cluster.supervisor import Supervisor, attempt_id, late_hosts
+from homespun.cluster.host_supervisor import HostSupervisor, attempt_id, late_hosts
+from homespun.cluster.rendezvous import HostStatus, Rendezvous
+from homespun.cluster.status import FRESH_SECONDS, Fault
 from homespun.cluster.topology import Topology, choose_transport, find_topology, first_node
 from homespun.cluster.watchdog import BLAME_SECONDS, Watchdog
 from homespun.cluster.worker_ipc import EXIT_PEER_LOST
 from homespun.errors import HomespunError, InputError, Stopped
-from homespun.hardware.devices import Device
 from homespun.runs.folder import RunFolder
 from homespun.settings.schema import Settings
 
-CPU = Device(name="cpu", label="a CPU", backend="torch", kind="cpu", budget=0)
 TIMEOUT = 60
 
 
@@ -38,25 +38,9 @@ def host(index=0, **changes):
     return HostStatus(index=index, **usual | changes)
 
 
-class Clock:
-    def __init__(self):
-        self.now = 0.0
-
-    def __call__(self):
-        return self.now
-
-
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr("homespun.cluster.supervisor.POLL_SECONDS", 0.005)
-    monkeypatch.setattr("homespun.cluster.rendezvous.POST_SECONDS", 0.02)
-
-
-def in_threads(function, count):
-    """Call `function(index)` on `count` threads at once. Return what each returned or raised."""
-    with ThreadPoolExecutor(count) as pool:
-        futures = [pool.submit(function, index) for index in range(count)]
-    return [future.exception() or future.result() for future in futures]
+    poll_quickly(monkeypatch)
 
 
 # Topology.
@@ -69,6 +53,7 @@ def test_the_transport_follows_from_the_hosts():
     assert choose_transport([gpus("0", "1")]) == "nccl"
     assert choose_transport([gpus("0", "0")]) == "gloo"
     assert choose_transport([host(devices=["mps"], system="darwin"), gpus("0", index=1)]) == "ring"
+    assert choose_transport([gpus("0"), gpus("1", index=1)], tunnelled=True) == "ring"
     with pytest.raises(InputError, match=r"host 1 has no MLX.*WSL2"):
         choose_transport([host(devices=["mlx"], system="darwin"), gpus("0", index=1, system="win32", has_mlx=False)])
 
@@ -120,7 +105,7 @@ def test_launchers_are_read_from_the_environment(monkeypatch):
 def first_host():
     """Host 0 of two, listening on loopback, and its clock."""
     clock = Clock()
-    meeting = Rendezvous(loopback_addresses(2), host(0), clock)
+    meeting = Rendezvous(loopback_addresses(2), host(0), clock=clock)
     yield meeting, clock
     clock.now += 10 * FRESH_SECONDS  # So that it does not wait for the other host to leave.
     meeting.close()
@@ -155,7 +140,7 @@ def test_an_index_is_taken_until_its_host_falls_silent(first_host):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"nonce": "another"}, "already has host_index 1"), ({"stage": "over"}, "same version")]
+    ("change", "message"), [({"nonce": "another"}, "already has host_index 1"), ({"devices": []}, "same version")]
 )
 def test_a_host_that_is_refused_says_why(change, message, first_host, monkeypatch):
     meeting, _ = first_host
@@ -178,7 +163,12 @@ def test_which_hosts_are_late():
     running = ready[1].replace(stage="running", attempt_id=attempt_id(ready))
     assert late_hosts(ready, "ready") == []
     assert late_hosts([ready[0], running], "ready") == []
-    for change in ({"attempt_id": "an earlier one"}, {"fault": "It died"}, {"left": True}, {"age": FRESH_SECONDS}):
+    for change in (
+        {"attempt_id": "an earlier one"},
+        {"fault": Fault("It died")},
+        {"left": True},
+        {"age": FRESH_SECONDS},
+    ):
         assert late_hosts([ready[0], running.replace(**change)], "ready") == [1], change
 
 
@@ -191,7 +181,9 @@ def on_two_hosts(function, restarts=0):
 
     def run(index):
         devices = [CPU] * (2 - index)
-        with Supervisor(Topology(["cpu"] * len(devices), addresses, index), devices, TIMEOUT, restarts) as supervisor:
+        with HostSupervisor(
+            Topology(["cpu"] * len(devices), addresses, index), devices, TIMEOUT, restarts
+        ) as supervisor:
             return function(supervisor, index)
 
     return in_threads(run, 2)
@@ -204,7 +196,7 @@ def test_hosts_that_agree_get_the_same_statuses():
         assert hosts[index].nonce == supervisor.nonce
         return [(status.devices, status.needs_sharding) for status in hosts]
 
-    assert on_two_hosts(agree) == [[(["cpu", "cpu"], False), (["cpu"], True)]] * 2
+    assert on_two_hosts(agree) == [[(["cpu", "cpu"], True), (["cpu"], True)]] * 2  # One needs it, so all do.
 
 
 def test_a_difference_is_named_on_both_hosts():
@@ -227,7 +219,7 @@ def test_an_error_on_one_host_ends_the_other_with_the_same_status(error_type):
 
 
 def test_waiting_for_a_host_ends_at_the_limit_or_on_a_signal():
-    with Supervisor(Topology(["cpu"], loopback_addresses(2), 1), [CPU], TIMEOUT, restarts=0) as supervisor:
+    with HostSupervisor(Topology(["cpu"], loopback_addresses(2), 1), [CPU], TIMEOUT, restarts=0) as supervisor:
         with pytest.raises(HomespunError, match=r"host 0 .* did not answer"):
             supervisor.agree("met", {}, limit=0.01)
         supervisor.signal = lambda: signal.SIGINT
@@ -241,8 +233,8 @@ def test_a_host_that_cannot_connect_says_why(system, monkeypatch):
         raise OSError(errno.EHOSTUNREACH, "No route to host")
 
     monkeypatch.setattr(http.client.HTTPConnection, "connect", no_route)
-    with Supervisor(Topology(["cpu"], loopback_addresses(2), 1), [CPU], TIMEOUT, restarts=0) as supervisor:
-        supervisor._rendezvous.update(system=system)
+    monkeypatch.setattr("homespun.cluster.plain_http.sys", SimpleNamespace(platform=system))
+    with HostSupervisor(Topology(["cpu"], loopback_addresses(2), 1), [CPU], TIMEOUT, restarts=0) as supervisor:
         supervisor._rendezvous._post()
         with pytest.raises(HomespunError, match="failed: No route to host") as raised:
             supervisor.agree("met", {}, limit=0.01)
@@ -283,7 +275,7 @@ def stub_workers(monkeypatch):
 
 
 def two_local_devices(restarts):
-    return Supervisor(Topology(["cpu", "cpu"], []), [CPU, CPU], TIMEOUT, restarts)
+    return HostSupervisor(Topology(["cpu", "cpu"], []), [CPU, CPU], TIMEOUT, restarts)
 
 
 def test_ranks_count_through_the_hosts(stub_workers):
@@ -329,14 +321,18 @@ def test_a_signal_is_passed_to_the_workers(stub_workers):
 
 # The watchdog.
 
+LABELS = ["process 0 (cpu on host 0)", "process 1 (cpu on host 1)"]
+KEPT_WAITING = Fault(f"{LABELS[0]} has kept the others waiting for 11 min 00 s", (0,))
+
 
 @pytest.fixture
 def watched():
     """A watchdog on host 0 of two, whose one worker was last heard at time 0."""
     clock = Clock()
-    worker = SimpleNamespace(label="process 0", last_heard=0.0, error=None, exit_status=None, crash_reason=lambda: "Oh")
-    hosts = [host(index, ready_id=str(index), wait_seconds={f"process {index}": 0.0}) for index in (0, 1)]
-    watchdog = Watchdog([worker], hosts, "host {}".format, TIMEOUT, clock)
+    worker = SimpleNamespace(label=LABELS[0], last_heard=0.0, error=None, exit_status=None, crash_reason=lambda: "Oh")
+    worker.wait_seconds = 0.0
+    hosts = [host(index, ready_id=str(index), wait_seconds={LABELS[index]: 0.0}) for index in (0, 1)]
+    watchdog = Watchdog([worker], Attempt("attempt", hosts, ["host 0", "host 1"], index=0), TIMEOUT, clock)
     return SimpleNamespace(watchdog=watchdog, clock=clock, worker=worker, hosts=hosts)
 
 
@@ -347,13 +343,13 @@ def test_a_silent_worker_is_frozen_unless_the_whole_machine_slept(watched):
         watched.clock.now += 1
         assert watched.watchdog.check_workers([None]) is None
     watched.clock.now += 1
-    assert watched.watchdog.check_workers([None]).startswith("process 0 is frozen")
+    assert watched.watchdog.check_workers([None]) == (f"{LABELS[0]} is frozen: no sign of life for 1 min 00 s", (0,))
 
 
 def test_a_crash_is_a_fault_but_an_error_is_raised(watched):
     for exit_status in (0, 130, EXIT_PEER_LOST):
         assert watched.watchdog.check_workers([exit_status]) is None
-    assert watched.watchdog.check_workers([1]) == "process 0 died (status 1): Oh"
+    assert watched.watchdog.check_workers([1]) == (f"{LABELS[0]} died (status 1): Oh", (0,))
     watched.worker.error = "The data is empty."
     with pytest.raises(InputError, match="The data is empty"):
         watched.watchdog.check_workers([2])
@@ -363,44 +359,58 @@ def test_a_crash_is_a_fault_but_an_error_is_raised(watched):
     ("change", "fault"),
     [
         ({"age": TIMEOUT - 1}, None),
-        ({"age": TIMEOUT + 1}, "host 1 has not answered for 1 min 01 s"),
+        ({"age": TIMEOUT + 1}, Fault("host 1 has not answered for 1 min 01 s")),
         ({"age": TIMEOUT + 1, "left": True}, None),
-        ({"ready_id": "new"}, "host 1 started again"),
-        ({"fault": "process 1 died"}, "process 1 died"),
-        ({"wait_seconds": {"process 1": 9 * TIMEOUT}}, None),
-        ({"wait_seconds": {"process 1": 11 * TIMEOUT}}, "process 0 has kept the others waiting for 11 min 00 s"),
+        ({"ready_id": "new"}, Fault("host 1 started again")),
+        ({"fault": Fault("process 1 died", (1,))}, Fault("process 1 died", (1,))),
+        ({"wait_seconds": {LABELS[1]: 9 * TIMEOUT}}, None),
+        ({"wait_seconds": {LABELS[1]: 11 * TIMEOUT}}, KEPT_WAITING),
     ],
     ids=str,
 )
 def test_a_fault_on_another_host_is_named(change, fault, watched):
-    assert watched.watchdog.check_hosts([watched.hosts[0], watched.hosts[1].replace(**change)]) == fault
+    assert watched.watchdog.check_machines([watched.hosts[0], watched.hosts[1].replace(**change)]) == fault
 
 
 def test_the_others_wait_for_as_long_as_a_process_makes_progress(watched):
     def check(mine, theirs):
-        waits = [{"process 0": mine}, {"process 1": theirs}]
+        waits = [{LABELS[0]: mine}, {LABELS[1]: theirs}]
         hosts = [status.replace(wait_seconds=wait) for status, wait in zip(watched.hosts, waits, strict=True)]
-        return watched.watchdog.check_hosts(hosts)
+        return watched.watchdog.check_machines(hosts)
 
     assert check(None, 100 * TIMEOUT) is None
     assert check(0.0, 109 * TIMEOUT) is None
-    assert check(0.0, 111 * TIMEOUT) == "process 0 has kept the others waiting for 11 min 00 s"
+    assert check(0.0, 111 * TIMEOUT) == KEPT_WAITING
     assert check(0.0, 0.0) is None
     assert check(0.0, 100 * TIMEOUT)  # The next wait has no excuse.
 
 
 def test_a_deadlock_is_named(watched):
-    hosts = [status.replace(wait_seconds={f"process {status.index}": TIMEOUT + 1}) for status in watched.hosts]
-    assert "all waited on each other" in watched.watchdog.check_hosts(hosts)
+    hosts = [status.replace(wait_seconds={LABELS[status.index]: TIMEOUT + 1}) for status in watched.hosts]
+    assert "all waited on each other" in watched.watchdog.check_machines(hosts).reason
 
 
 def test_a_broken_connection_is_blamed_on_the_host_that_went_silent(watched):
     watched.worker.exit_status = EXIT_PEER_LOST
     silent = [watched.hosts[0], watched.hosts[1].replace(age=FRESH_SECONDS + 1)]
-    assert watched.watchdog.check_hosts(silent) is None
+    assert watched.watchdog.check_machines(silent) is None
     watched.clock.now = BLAME_SECONDS + 1
-    assert watched.watchdog.check_hosts(silent).startswith("host 1 has not answered")
-    assert watched.watchdog.check_hosts(watched.hosts) == "The connection between the processes broke"
+    assert watched.watchdog.check_machines(silent).reason.startswith("host 1 has not answered")
+    assert watched.watchdog.check_machines(watched.hosts) == ("The connection between the processes broke", (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("left", "tunnel_fault", "fault"),
+    [(True, None, Fault("host 1 has stopped")), (False, "The tunnel failed.", Fault("The tunnel failed", (0, 1)))],
+)
+def test_a_worker_may_go_on_saving_without_its_peer_but_not_wait_for_it(left, tunnel_fault, fault, watched):
+    hosts = [watched.hosts[0], watched.hosts[1].replace(left=left)]
+    watched.clock.now += 10 * BLAME_SECONDS
+    assert watched.watchdog.check_machines(hosts, tunnel_fault) is None
+    watched.worker.wait_seconds = 1.0
+    assert watched.watchdog.check_machines(hosts, tunnel_fault) is None
+    watched.clock.now += BLAME_SECONDS + 1
+    assert watched.watchdog.check_machines(hosts, tunnel_fault) == fault
 
 
 # Collectives and checkpoints.

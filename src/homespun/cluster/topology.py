@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from homespun.cluster.addresses import Address, parse_address
-from homespun.cluster.rendezvous import HostStatus
+from homespun.cluster.status import MachineStatus
 from homespun.errors import InputError
 from homespun.hardware import cuda
 from homespun.settings.schema import Settings
@@ -26,6 +26,7 @@ class Topology:
     index: int = 0  # This host's index in `hosts`.
     neighbours: int = 1  # Launched processes that share this machine's cores and memory, this one included.
     only_first_address_known: bool = False  # Then the others are learned at the rendezvous.
+    listed: bool = False  # Whether the `hosts` setting gave the addresses, rather than a launcher.
 
     @property
     def alone(self) -> bool:
@@ -60,7 +61,7 @@ def _listed_topology(devices: list[str], listed: Sequence[str], host_index: int 
         raise InputError("hosts names an address twice. Give each entry its own port.")
     if host_index is None or host_index >= len(hosts):
         raise InputError(f"hosts needs host_index, this machine's position in the list: 0 to {len(hosts) - 1}.")
-    return Topology(devices=devices, hosts=hosts, index=host_index)
+    return Topology(devices=devices, hosts=hosts, index=host_index, listed=True)
 
 
 class _Launch(NamedTuple):
@@ -151,17 +152,16 @@ def _visible_gpu_count(env: Mapping[str, str]) -> int:
     return min(cuda.gpu_count(), len(visible))
 
 
-def choose_transport(hosts: Sequence[HostStatus]) -> Transport:
+def choose_transport(hosts: Sequence[MachineStatus], tunnelled: bool = False) -> Transport:
     """Every host calls this with the same list, and so makes the same choice."""
     devices = [device for host in hosts for device in host.devices]
     uses_mlx = any(device.startswith("mlx") for device in devices)
     # Gloo's macOS and Linux builds cannot talk to each other, so different systems use MLX's ring too.
     systems_differ = len({host.system for host in hosts}) > 1
-    if uses_mlx or systems_differ:
-        for host in hosts:
-            if not host.has_mlx:
-                fix = "Run it under WSL2." if host.system == "win32" else "Install it there: pip install '.[mlx]'"
-                raise InputError(f"This cluster communicates over MLX's ring, and host {host.index} has no MLX. {fix}")
+    # Gloo and NCCL connect on ports of their own choosing, which no tunnel can carry.
+    if uses_mlx or systems_differ or tunnelled:
+        for index, host in enumerate(hosts):
+            require_mlx(host, f"host {index}")
         return "ring"
 
     # NCCL needs Linux, and a separate GPU for every process.
@@ -169,3 +169,9 @@ def choose_transport(hosts: Sequence[HostStatus]) -> Transport:
     if len(gpus) == len(devices) and hosts[0].system == "linux":
         return "nccl"
     return "gloo"
+
+
+def require_mlx(machine: MachineStatus, name: str) -> None:
+    if not machine.has_mlx:
+        fix = "Run it under WSL2." if machine.system == "win32" else "Install it: pip install '.[mlx]'"
+        raise InputError(f"This cluster communicates over MLX's ring, and {name} has no MLX. {fix}")

@@ -1,14 +1,14 @@
-"""Noticing that a run has stopped making progress, and naming the process or host at fault.
+"""Noticing that a run has stopped making progress, and naming the process or machine at fault.
 
-A fault is something that a restart from the last checkpoint may cure, such as a killed process or a lost connection.
-Each is described by a sentence without its full stop. An error that a restart would only repeat is raised instead.
+What a restart may cure is returned as a `Fault`. An error that a restart would only repeat is raised instead.
 """
 
 import time
 from collections.abc import Callable, Sequence
 
+from homespun.cluster.attempt import Attempt
 from homespun.cluster.collectives import SLOW_TIMEOUTS
-from homespun.cluster.rendezvous import FRESH_SECONDS, HostStatus
+from homespun.cluster.status import FRESH_SECONDS, Fault, MachineStatus
 from homespun.cluster.worker_ipc import EXIT_PEER_LOST, EXITS_AFTER_SIGNAL, WorkerProcess
 from homespun.errors import HomespunError, InputError
 from homespun.units import duration
@@ -26,26 +26,27 @@ def error_for_exit_status(exit_status: int, message: str) -> HomespunError:
 
 
 class Watchdog:
-    """Watches one attempt. `hosts_at_start` are the statuses with which its workers were started."""
+    """Watches one attempt, given the workers of this machine."""
 
     def __init__(
         self,
         workers: Sequence[WorkerProcess],
-        hosts_at_start: Sequence[HostStatus],
-        host_name: Callable[[int], str],
+        attempt: Attempt,
         timeout: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._workers = workers
-        self._hosts_at_start = hosts_at_start
-        self._host_name = host_name
+        self._attempt = attempt
+        self._everyone = tuple(range(len(attempt.machines)))
+        self._machine_of = {label: index for index in self._everyone for label in attempt.labels(index)}
         self._timeout = timeout
         self._clock = clock
         self._last_check = clock()
+        self._last_hopeful = clock()  # When no worker was waiting for something that has gone.
         self._excused: dict[str, float] = {}  # By worker, how much of its present wait another spent making progress.
 
-    def check_workers(self, exit_statuses: Sequence[int | None]) -> str | None:
-        """Look for a worker of this host that has died or frozen."""
+    def check_workers(self, exit_statuses: Sequence[int | None]) -> Fault | None:
+        """Look for a worker of this machine that has died or frozen."""
         now = self._clock()
         machine_slept = now - self._last_check > FRESH_SECONDS
         self._last_check = now
@@ -53,39 +54,50 @@ class Watchdog:
         for worker, exit_status in zip(self._workers, exit_statuses, strict=True):
             if exit_status is None:
                 if machine_slept:  # Then the worker's silence proves nothing.
-                    worker.last_heard = now
+                    worker.last_heard = max(worker.last_heard, now)
                 if now - worker.last_heard > self._timeout:
-                    return f"{worker.label} is frozen: no sign of life for {duration(self._timeout)}"
+                    reason = f"{worker.label} is frozen: no sign of life for {duration(self._timeout)}"
+                    return Fault(reason, (self._attempt.index,))
             elif exit_status in (HomespunError.status, InputError.status) and worker.error:
                 raise error_for_exit_status(exit_status, worker.error)
             elif exit_status not in (0, EXIT_PEER_LOST) and exit_status not in EXITS_AFTER_SIGNAL:
-                fault = f"{worker.label} died (status {exit_status})"
-                reason = worker.crash_reason()
-                return f"{fault}: {reason}" if reason else fault
+                death = f"{worker.label} died (status {exit_status})"
+                cause = worker.crash_reason()
+                return Fault(f"{death}: {cause}" if cause else death, (self._attempt.index,))
         return None
 
-    def check_hosts(self, hosts: Sequence[HostStatus | None]) -> str | None:
-        """Look for a host that has restarted, reported a fault or gone silent, and then for a hang."""
-        connection_broke = any(
-            worker.exit_status == EXIT_PEER_LOST and self._clock() - worker.last_heard > BLAME_SECONDS
-            for worker in self._workers
+    def check_machines(self, machines: Sequence[MachineStatus | None], tunnel_fault: str | None = None) -> Fault | None:
+        """Look for a machine that has restarted, reported a fault or gone silent, and then for a hang."""
+        connection_broke = self._connection_broke(
+            peer_is_gone=bool(tunnel_fault) or any(machine and machine.left for machine in machines)
         )
         silence_limit = FRESH_SECONDS if connection_broke else self._timeout
 
         wait_seconds: dict[str, float | None] = {}
-        # All statuses come through host 0, and all grow old when it is gone, so it is looked at first.
-        for index, host in enumerate(hosts):
-            if host is None or host.ready_id != self._hosts_at_start[index].ready_id:
-                return f"{self._host_name(index)} started again"
-            if host.fault:
-                return host.fault
-            finished_first = host.left and not connection_broke
-            if host.age > silence_limit and not finished_first:
-                return f"{self._host_name(index)} has not answered for {duration(host.age)}"
-            wait_seconds |= host.wait_seconds
+        # All statuses come through the machine at index 0, and all grow old when it is gone, so it is looked at first.
+        for machine, at_start, name in zip(machines, self._attempt.machines, self._attempt.names, strict=True):
+            if machine is None or machine.ready_id != at_start.ready_id:
+                return Fault(f"{name} started again")
+            if machine.fault:
+                return machine.fault
+            # Without a broken connection, one that has left has just ended a little sooner than this one will.
+            if machine.left and connection_broke:
+                return Fault(f"{name} has stopped")
+            if machine.age > silence_limit and not machine.left:
+                return Fault(f"{name} has not answered for {duration(machine.age)}")
+            wait_seconds |= machine.wait_seconds
         if connection_broke:
-            return "The connection between the processes broke"
+            return Fault((tunnel_fault or "The connection between the processes broke").rstrip("."), self._everyone)
         return self._check_waits(self._unexcused(wait_seconds))
+
+    def _connection_broke(self, peer_is_gone: bool) -> bool:
+        """Whether it broke so long ago that the cause would be known by now."""
+        now = self._clock()
+        # A worker that is still waiting for the ring to connect does not notice. One that is saving needs no peer.
+        if not (peer_is_gone and any(worker.wait_seconds for worker in self._workers)):
+            self._last_hopeful = now
+        broke_at = [worker.last_heard for worker in self._workers if worker.exit_status == EXIT_PEER_LOST]
+        return now - min([self._last_hopeful, *broke_at]) > BLAME_SECONDS
 
     def _unexcused(self, reported: dict[str, float | None]) -> dict[str, float]:
         """Packing a model, or a step that streams one, may take any time. So a wait counts from the latest progress."""
@@ -96,14 +108,14 @@ class Watchdog:
         self._excused = {label: seconds for label, seconds in self._excused.items() if waits.get(label, 0) >= seconds}
         return {label: seconds - self._excused.get(label, 0.0) for label, seconds in waits.items()}
 
-    def _check_waits(self, wait_seconds: dict[str, float]) -> str | None:
-        world_size = sum(len(host.devices) for host in self._hosts_at_start)
-        if len(wait_seconds) == world_size and min(wait_seconds.values()) > self._timeout:
-            return f"The processes have all waited on each other for {duration(self._timeout)}"
+    def _check_waits(self, wait_seconds: dict[str, float]) -> Fault | None:
+        if len(wait_seconds) == len(self._machine_of) and min(wait_seconds.values()) > self._timeout:
+            return Fault(f"The processes have all waited on each other for {duration(self._timeout)}", self._everyone)
 
         # A process that is alive and not waiting may rightly be busy, so it is given longer.
         longest = max(wait_seconds.values())
         if longest > SLOW_TIMEOUTS * self._timeout:
             straggler = min(wait_seconds, key=lambda label: wait_seconds[label])
-            return f"{straggler} has kept the others waiting for {duration(longest)}"
+            suspects = (self._machine_of[straggler],) if straggler in self._machine_of else self._everyone
+            return Fault(f"{straggler} has kept the others waiting for {duration(longest)}", suspects)
         return None

@@ -23,6 +23,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
 
 from homespun.cluster.addresses import Address
+from homespun.cluster.code import CODE_VARIABLE
 from homespun.cluster.collectives import PeerLost, ProcessGroup, init_process_group
 from homespun.cluster.topology import Transport
 from homespun.errors import HomespunError, Stopped
@@ -69,16 +70,18 @@ class WorkerProcess:
     def __init__(self, module: str, assignment: Assignment, payload: Message, inbox: "Inbox") -> None:
         self.label = assignment.labels[assignment.rank]
         self.last_heard = time.monotonic() + IMPORT_SECONDS
-        self.wait_seconds: float | None = 0.0  # As in `HostStatus`.
+        self.wait_seconds: float | None = 0.0  # As in `MachineStatus`.
         self.error: str | None = None
         self._stderr = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (closed in `end`)
         threads = str(assignment.device.threads)
+        # A worker may run a user's Python files, and has no use for the code.
+        env = {name: value for name, value in os.environ.items() if name != CODE_VARIABLE}
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],  # -P keeps the user's folder off the import path.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
-            env=os.environ | {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads},
+            env=env | {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads},
             text=True,
             # These two, for POSIX and for Windows, make Ctrl-C reach the supervisor alone.
             start_new_session=True,

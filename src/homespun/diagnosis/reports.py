@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from homespun.backends.roofline import mark_beaten, measured_roofline
-from homespun.cluster.supervisor import Supervisor
+from homespun.cluster.code import Code
+from homespun.cluster.host_supervisor import HostSupervisor
 from homespun.cluster.topology import Topology
 from homespun.compat.trainer_logs import read_log
 from homespun.diagnosis.comparison import Comparison, compare
@@ -165,7 +166,8 @@ def _usable_devices() -> list[Device]:
 def examine_cluster(topology: Topology, devices: Sequence[Device], timeout: float) -> Report:
     if topology.alone:
         raise InputError("A cluster needs two processes: list more --hosts, or more than one --device.")
-    with Supervisor(topology, devices, timeout, restarts=0) as supervisor:
+    code = Code.from_environment() if topology.hosts else None
+    with HostSupervisor(topology, devices, timeout, restarts=0, code=code) as supervisor:
         try:
             supervisor.agree("met", {"the command": "doctor"}, limit=timeout)
             [link] = supervisor.results("homespun.cluster.link_test", {})

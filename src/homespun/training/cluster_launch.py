@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any, TypedDict
 
 from homespun.backends.device_choice import usable_device
-from homespun.cluster.supervisor import Supervisor
+from homespun.cluster.host_supervisor import HostSupervisor
 from homespun.cluster.topology import Topology, choose_transport
 from homespun.errors import InputError
 from homespun.planning.budget import local_devices
@@ -44,7 +44,7 @@ def train_on_cluster(settings: Settings, topology: Topology) -> Generator[StepEv
         )
     devices = local_devices(settings, topology)
     with (
-        Supervisor(topology, devices, settings.peer_timeout, settings.restarts) as supervisor,
+        HostSupervisor(topology, devices, settings.peer_timeout, settings.restarts) as supervisor,
         Run(settings) as run,
         _disk_marker(supervisor.nonce),
     ):

@@ -1,0 +1,367 @@
+"""Who leads a cluster whose machines come and go, and who takes part in each attempt.
+
+Every machine keeps posting its status to a leader, which replies with everyone's. The leader starts an attempt with
+all that are ready, and has the workers save and stop when another becomes ready.
+
+The first machine always leads. While it does not answer, the member that joined earliest stands in, and everyone keeps
+calling those that are senior to their leader. So a cluster that is cut in two trains twice, and merges when it can.
+That is harmless, since any set of machines computes the same run, and an attempt begins with the newest checkpoint.
+
+There is no socket, thread or clock in here. member_calls.py supplies those.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from homespun.cluster.addresses import Address
+from homespun.cluster.status import FRESH_SECONDS, MachineStatus
+
+FIRST = 1  # The first machine's number.
+MAX_MEMBERS = 256
+# Between attempts, a machine that has been silent for this long is not waited for. If it is alive, it just joins again.
+ABSENT_SECONDS = 2 * FRESH_SECONDS
+
+
+class Member(MachineStatus):
+    gateway: Address
+    number: int | None = None  # In the order of joining. The first leader that hears from a machine gives it one.
+    leader: str | None = None  # The nonce of the machine that it follows, which is its own while it leads.
+    # What it trains. Empty while it prepares, and in the copies that a leader passes on.
+    must_match: dict[str, str] = Field(default_factory=dict)
+    place: str = ""  # Stands for its run folder, and stays the same when its command is started again.
+    finished: bool = False  # Whether that folder holds the finished run.
+    stop_signal: int = 0  # A signal that is making it leave.
+
+    @property
+    def name(self) -> str:
+        return f"machine {self.number} ({self.gateway})"
+
+    @property
+    def leads(self) -> bool:
+        return self.leader == self.nonce and not self.left
+
+    @property
+    def seniority(self) -> tuple[float, str]:
+        """The lowest is the most senior. Leaders that were cut off from each other may have given out one number."""
+        return self.number or math.inf, self.nonce
+
+
+class Lineup(BaseModel):
+    """The machines of one attempt in rank order, which begins with the leader, as they were when it began."""
+
+    id: str
+    members: list[Member] = Field(min_length=1, max_length=MAX_MEMBERS + 1)
+
+    def includes(self, member: Member) -> bool:
+        return any((other.nonce, other.ready_id) == (member.nonce, member.ready_id) for other in self.members)
+
+
+class Reply(BaseModel):
+    sender: Member
+    members: list[Member] = Field(max_length=MAX_MEMBERS)  # Those that have been posting to the sender.
+    lineup: Lineup | None
+    # For a machine that joins a stand-in, and so has never met the first machine.
+    first_address: Address | None
+    first_place: str
+
+
+class _Post(NamedTuple):
+    member: Member
+    time: float
+
+
+class _Answer(NamedTuple):
+    reply: Reply
+    time: float
+    address: Address
+
+
+class Membership:
+    """One machine's view. A joiner has the `entry` address that it was given, and the first machine has none."""
+
+    def __init__(
+        self, me: Member, entry: Address | None, machines: int, timeout: float, clock: Callable[[], float]
+    ) -> None:
+        self.me = me if entry else me.replace(number=FIRST, leader=me.nonce)
+        self.machines = machines  # How many the run's first attempt waits for.
+        self.lineup: Lineup | None = None  # Of this machine's latest attempt.
+        self.first_address: Address | None = None
+        self.first_left: Member | None = None  # The first machine's status, once it has said that it is leaving.
+        self._first_place = ""
+        self._entry = entry
+        self._timeout = timeout
+        self._clock = clock
+        self._posts: dict[str, _Post] = {}  # The latest from each machine that calls this one, by nonce.
+        self._answers: dict[Address, _Answer] = {}  # The latest from each machine that this one calls.
+        self._board: _Answer | None = None  # The latest from the leader that it follows, or followed last.
+        self._known: dict[Address, Member] = {}  # The machines that might stand in.
+        self._highest_number = FIRST
+        self._times_ready = 0
+        self._last_tick = self._last_led = clock()
+        self._last_contact = self._last_away = -math.inf
+
+    def update(self, **changes: Any) -> None:
+        self.me = self.me.replace(**changes)
+
+    def get_ready(self) -> None:
+        self._times_ready += 1
+        self.update(stage="ready", ready_id=str(self._times_ready), wait_seconds={})
+
+    # The calls.
+
+    def addresses_to_call(self) -> set[Address]:
+        if self._entry is None:
+            return set()
+        leader = self.leader
+        if leader is None or leader.age > FRESH_SECONDS or not leader.leads:
+            addresses = {self._entry, *self._known}
+        else:
+            addresses = {address for address, member in self._known.items() if member.seniority < leader.seniority}
+        if self._board and not self.me.leads:
+            addresses.add(self._board.address)
+        if self.first_address:  # Its command may be started again.
+            addresses.add(self.first_address)
+        return addresses - {self.me.gateway}
+
+    def answer(self, member: Member) -> Reply:
+        """Take another machine's post."""
+        now = self._clock()
+        earlier = self._posts.get(member.nonce)
+        if member.number is None and self.me.leads:
+            member = member.replace(number=(earlier and earlier.member.number) or self._highest_number + 1)
+        if earlier or len(self._posts) < MAX_MEMBERS:
+            self._posts[member.nonce] = _Post(member.replace(age=0.0), now)
+            if self._may_take_part(member):
+                self._last_contact = now
+                self._remember(member.gateway, member)
+        return Reply(
+            sender=self.me,
+            members=[other.replace(must_match={}) for other in self.callers() if self._may_take_part(other)],
+            lineup=self.lineup,
+            first_address=self.first_address,
+            first_place=self._first_place,
+        )
+
+    def hear(self, address: Address, reply: Reply) -> None:
+        """Take the reply of the machine at `address`."""
+        sender = reply.sender
+        answer = self._answers[address] = _Answer(reply, self._clock(), address)
+        if not self._may_follow(sender):
+            return
+        self._last_contact = answer.time
+        self._remember(address, sender)
+        if sender.number == FIRST:
+            self.first_address = address
+            self._first_place = sender.place
+            self.first_left = sender if sender.stop_signal or sender.left else None
+        elif self.first_address is None:
+            self.first_address = reply.first_address
+            self._first_place = reply.first_place
+        if sender.nonce == self.me.leader:
+            self._read_board(answer)
+
+    def forget(self, address: Address) -> None:
+        """Nothing listens at this address any more."""
+        self._known.pop(address, None)
+
+    def tick(self, has_network: bool = True) -> None:
+        """Call this often, and before asking anything. A long gap between calls means that the machine slept."""
+        now = self._clock()
+        if now - self._last_tick > ABSENT_SECONDS or not has_network:
+            self._last_away = self._last_led = now
+        self._last_tick = now
+        silence_limit = self._timeout + ABSENT_SECONDS
+        if self.me.stage != "running" or len(self._posts) == MAX_MEMBERS:
+            self._posts = {nonce: post for nonce, post in self._posts.items() if now - post.time < silence_limit}
+        # An attempt is watched through the leader that began it, so a machine changes leaders only between attempts.
+        if self._entry and self.me.stage != "running" and not self.me.left:
+            self._choose_leader()
+
+    # What is known.
+
+    @property
+    def leader(self) -> Member | None:
+        if self.me.leads:
+            return self.me
+        if self._board is None or self.me.leader is None:
+            return None
+        return self._board.reply.sender.older(self._clock() - self._board.time)
+
+    @property
+    def was_away(self) -> bool:
+        """Whether this machine slept or lost its network while training with others, and has met none of them since."""
+        had_company = self.lineup is not None and len(self.lineup.members) > 1
+        return had_company and self._last_away > self._last_contact
+
+    def others(self) -> list[Member]:
+        """The other machines as they were last heard of, including those that have lately left or fallen silent."""
+        if self.me.leads or self._board is None:
+            return [member for member in self.callers() if self._may_take_part(member) or member.error]
+        reply, held = self._board.reply, self._clock() - self._board.time
+        return [member.older(held) for member in (reply.sender, *reply.members) if member.nonce != self.me.nonce]
+
+    def present(self) -> list[Member]:
+        return [member for member in self.others() if not member.left and member.age <= ABSENT_SECONDS]
+
+    def rival(self) -> Member | None:
+        """A machine that trains something else and, unlike this one, is established. Then this one has to leave."""
+        if self.me.has_trained or not self.me.must_match:
+            return None
+        if self.me.leads:  # The first machine's command was started again, and the others went on meanwhile.
+            established = [other for other in self.callers() if other.stage == "running" or other.finished]
+        else:
+            established = [self.leader] if self.leader else []
+        return next((other for other in established if not self._may_take_part(other)), None)
+
+    # Attempts.
+
+    def begin_attempt(self) -> Lineup | None:
+        """The attempt for which to start the workers now, if there is one."""
+        lineup = self._new_lineup() if self.me.leads else self._leaders_lineup()
+        if lineup:
+            self.lineup = lineup
+            self.update(stage="running", attempt_id=lineup.id, fault=None)
+        return lineup
+
+    def lineup_statuses(self) -> list[Member | None]:
+        """How the machines of the present attempt are doing, in the terms of that attempt alone."""
+        assert self.lineup
+        latest = {member.nonce: member for member in (*self.others(), self.me)}
+        statuses = []
+        for at_start in self.lineup.members:
+            member = latest.get(at_start.nonce)
+            if member and member.attempt_id != self.lineup.id:  # Its fault is one of another attempt.
+                member = member.replace(fault=None)
+            elif member and member.stage != "running":  # Its workers have ended, and ours may still be saving.
+                member = member.replace(ready_id=at_start.ready_id, left=True)
+            statuses.append(member)
+        return statuses
+
+    def should_regroup(self) -> bool:
+        """Whether the workers should save and stop, so that more machines can train together."""
+        assert self.lineup
+        leader = self.lineup.members[0]
+        if any(answer.reply.sender.seniority < leader.seniority for answer in self._leaders()):
+            return True
+        in_lineup = {member.nonce for member in self.lineup.members}
+        return self.me.leads and any(member.nonce not in in_lineup for member in self.ready_followers())
+
+    def ready_followers(self) -> list[Member]:
+        return [
+            member
+            for member in self.present()
+            if member.stage == "ready" and member.leader == self.me.nonce and not member.stop_signal
+        ]
+
+    def lacking_the_result(self) -> list[str]:
+        """Once this machine has finished, the names of the machines that it should stay for."""
+        assert self.lineup
+        finished_too = {member.place for member in self.lineup.members}
+        leader = self.leader
+        if leader and not self.me.leads:
+            return [] if leader.finished or leader.place in finished_too else [leader.name]
+        names = [member.name for member in self.present() if not member.finished] if self.me.leads else []
+        if self.first_address and self._first_place not in finished_too:
+            names.append(f"machine {FIRST} ({self.first_address})")
+        return names
+
+    def _new_lineup(self) -> Lineup | None:
+        if self.was_away or self._clock() - self._last_away < FRESH_SECONDS or any(map(self._is_due, self.present())):
+            return None
+        members = [self.me, *sorted(self.ready_followers(), key=lambda member: member.seniority)]
+        if self.me.finished:  # All that is left is to hand the result to those that lack it.
+            members = [self.me, *(member for member in members if not member.finished)]
+            needed = 2
+        else:
+            needed = 1 if any(member.has_trained for member in members) else self.machines
+        if len(members) < needed:
+            return None
+        return Lineup(
+            id=f"{self.me.nonce}-{self.me.ready_id}", members=[member.replace(must_match={}) for member in members]
+        )
+
+    def _is_due(self, member: Member) -> bool:
+        """Whether this member is about to be either ready or absent, so that the next attempt should wait for it."""
+        if member.stage != "ready":
+            return member.stage == "running"
+        has_yet_to_start = self.lineup is not None and self.lineup.includes(member)
+        return has_yet_to_start or member.leader != self.me.nonce or member.age > FRESH_SECONDS
+
+    def _leaders_lineup(self) -> Lineup | None:
+        if self._board is None or self.me.leader is None:
+            return None
+        lineup = self._board.reply.lineup
+        if lineup is None or not lineup.includes(self.me):
+            return None
+        # The leader may be behind a forwarded port, and then it does not know the address at which it is reached.
+        leader = lineup.members[0].replace(gateway=self._board.address)
+        return Lineup(id=lineup.id, members=[leader, *lineup.members[1:]])
+
+    # Leaders.
+
+    def _choose_leader(self) -> None:
+        leaders = self._leaders()
+        if self.me.leads:
+            leaders = [answer for answer in leaders if answer.reply.sender.seniority < self.me.seniority]
+        if leaders:
+            best = min(leaders, key=lambda answer: answer.reply.sender.seniority)
+            self._follow(best.reply.sender.nonce)
+            self._read_board(best)
+        elif not self.me.leads:
+            self._follow(self.me.nonce if self._should_stand_in() else None)
+
+    def _leaders(self) -> list[_Answer]:
+        return [answer for answer in self._recent_answers() if answer.reply.sender.leads]
+
+    def _should_stand_in(self) -> bool:
+        if not self.me.has_trained or self.was_away or self._clock() - self._last_led <= ABSENT_SECONDS:
+            return False
+        for answer in self._recent_answers():
+            other = answer.reply.sender
+            # If it has a leader, then it is this machine that is cut off. If it is senior, it is about to stand in.
+            if other.has_trained and not other.left and (other.leader or other.seniority < self.me.seniority):
+                return False
+        return True
+
+    def _follow(self, nonce: str | None) -> None:
+        if nonce == self.me.leader:
+            return
+        self.update(leader=nonce)
+        if self.me.stage == "ready":  # The former leader may have counted on this machine, and must see that it cannot.
+            self.get_ready()
+
+    def _read_board(self, answer: _Answer) -> None:
+        self._board = answer
+        if answer.reply.sender.leads:
+            self._last_led = max(self._last_led, answer.time)
+        for member in answer.reply.members:
+            if member.nonce == self.me.nonce:
+                self.update(number=self.me.number or member.number)
+            elif member.age <= FRESH_SECONDS:
+                self._remember(member.gateway, member)
+
+    def _remember(self, address: Address, member: Member) -> None:
+        self._highest_number = max(self._highest_number, member.number or FIRST, self.me.number or FIRST)
+        if member.left:
+            self.forget(address)
+        elif address in self._known or len(self._known) < MAX_MEMBERS:
+            self._known[address] = member
+
+    def _recent_answers(self) -> list[_Answer]:
+        recent = [answer for answer in self._answers.values() if self._clock() - answer.time <= ABSENT_SECONDS]
+        return [answer for answer in recent if self._may_follow(answer.reply.sender)]
+
+    def callers(self) -> list[Member]:
+        now = self._clock()
+        return [post.member.older(now - post.time) for post in self._posts.values()]
+
+    def _may_follow(self, other: Member) -> bool:
+        """A newcomer follows any leader, and finds out later if they differ. A healthy machine is not led astray."""
+        return not self.me.has_trained or other.must_match == self.me.must_match
+
+    def _may_take_part(self, other: Member) -> bool:
+        is_preparing = not other.must_match or not self.me.must_match
+        return is_preparing or other.must_match == self.me.must_match
