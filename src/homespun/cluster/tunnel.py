@@ -211,6 +211,8 @@ class Tunnel:
         if self._index == edge.other_end(call.caller):
             connection.send_json(_Answer())
             self._deliver(self._dialled_in, edge, self._keep(connection.detach()))
+        elif self._index != self._hub:
+            raise BadMessage(f"{connection.peer_ip} took this machine for the hub.")
         elif call.caller == edge.target:
             # The thread that answers the source takes this connection over, but it stays open only while this waits.
             self._deliver(self._introductions, edge, self._keep(connection))
@@ -238,7 +240,8 @@ class Tunnel:
             "either lets in that port.",
             *(self._machines[end].gateway for end in edge),
         )
-        with source.detach() as link, target.detach() as other_link:
+        with source.detach() as link, target.detach() as other_link, self._changed:
+            self._raise_if_closed()
             forwarder = self._keep(Forwarder.relay(link, other_link))
         self._report(edge, forwarder.wait())
 
