@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -55,6 +55,10 @@ class ChatDataset:
     mix: tuple[float, ...] = ()  # the weight of each source
     by_source: bool = False  # whether validation data is held out of each source of the mixture
     drawn: int = 0  # the chats before those of the first step
+
+    @classmethod
+    def index_dtype(cls) -> np.dtype[Any]:
+        return np.dtype([(name, "<i8") for name in (*INDEX_FIELDS, *cls.EXTRA_FIELDS)])
 
     def __len__(self) -> int:
         return len(self.index)
@@ -276,15 +280,18 @@ def open_encoded(
     key = _cache_key(files, tokenizer, options)
     folder = cached("chats", (key, variant) if variant else key, build)
     metadata = read_json(folder / "metadata.json")
-    image_refs = {start: tuple(ImageRef._make(image) for image in images) for start, images in metadata["image_refs"]}
-    index_dtype = np.dtype([(name, "<i8") for name in (*INDEX_FIELDS, *dataset_type.EXTRA_FIELDS)])
     return dataset_type(
         path=folder / "tokens.bin",
-        index=np.fromfile(folder / "index.bin", index_dtype),
+        index=np.fromfile(folder / "index.bin", dataset_type.index_dtype()),
         row_stats=RowStats(**metadata["row_stats"]),
         source_ends=tuple(metadata["file_ends"]),
-        image_refs=image_refs,
+        image_refs=read_image_refs(metadata),
     )
+
+
+def read_image_refs(metadata: dict[str, Any]) -> dict[int, tuple[ImageRef, ...]]:
+    """From a cache folder's metadata.json."""
+    return {start: tuple(ImageRef._make(image) for image in images) for start, images in metadata["image_refs"]}
 
 
 def _cache_key(files: Sequence[Path], tokenizer: Tokenizer, options: DatasetOptions) -> object:

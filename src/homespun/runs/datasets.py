@@ -1,17 +1,18 @@
-"""datasets.json, which says where in the cache a run's tokens are, and reading a few rows by it.
+"""datasets.json, which says where in the cache a run's tokens are, and opening them by it.
 
-With it, the rows that a run trains on can be shown without its data files, which may be huge, remote or gone.
+With it, a run's rows can be shown, or trained on by another machine, without the data files. Those may be huge, remote
+or gone.
 """
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from homespun.data import chat, text
-from homespun.data.chat import INDEX_FIELDS, ChatDataset
-from homespun.data.dataset import Dataset, PreviewRow
+from homespun.data.chat import ChatDataset, read_image_refs
+from homespun.data.dataset import Dataset, PreviewRow, Span
 from homespun.data.kinds import DataKind
 from homespun.data.preference_datasets import LabelledDataset, PairDataset
 from homespun.data.prompt_dataset import PromptDataset
@@ -20,7 +21,7 @@ from homespun.data.text import TextDataset
 from homespun.runs.folder import RunFolder
 from homespun.runs.format import read_record, write_record
 from homespun.storage.checksums import is_intact
-from homespun.storage.files import cache_folder
+from homespun.storage.files import cache_folder, read_json
 from homespun.storage.safetensors_io import Array
 
 # By the kind of data. Text is the only other.
@@ -49,6 +50,12 @@ class StoredDataset:
     dtype: str = ""
     seq_len: int = 0
     prefix: int = 0
+    # Only `open` needs these.
+    trained_bytes: int = 0
+    drawn: int = 0
+    mix: list[float] = field(default_factory=list)
+    source_ends: list[int] = field(default_factory=list)  # with `mix`. Otherwise each file is a source
+    by_source: bool = False
 
     @classmethod
     def of(cls, dataset: Dataset, kind: DataKind) -> "StoredDataset | None":
@@ -68,20 +75,55 @@ class StoredDataset:
             tokens=dataset.tokens,
             trained_tokens=dataset.trained_tokens,
             row_stats=asdict(dataset.row_stats),
+            trained_bytes=dataset.trained_bytes,
+            drawn=dataset.drawn,
+            mix=list(dataset.mix),
+            source_ends=list(dataset.source_ends) if dataset.mix else [],
+            by_source=dataset.by_source,
         )
         if isinstance(dataset, TextDataset):
             return replace(stored, dtype=dataset.dtype, seq_len=dataset.seq_len, prefix=dataset.prefix)
         return stored
 
     @property
+    def cache_kind(self) -> str:
+        return "text" if self.kind == "text" else "chats"
+
+    @property
     def folder(self) -> Path:
-        return cache_folder() / ("text" if self.kind == "text" else "chats") / self.entry / "ready"
+        return cache_folder() / self.cache_kind / self.entry / "ready"
 
     def is_cached(self) -> bool:
         current_format = text.CACHE_FORMAT if self.kind == "text" else chat.CACHE_FORMAT
         # A run folder may come from anywhere. It must not lead out of the cache, nor have bytes read as pointers.
         is_sound = self.entry.isalnum() and self.dtype in ("", "<u2", "<u4")
         return is_sound and self.cache_format == current_format and is_intact(self.folder, quick=True)
+
+    def open(self) -> Dataset:
+        """The dataset that this was made of. The caller has checked `is_cached`."""
+        metadata = read_json(self.folder / "metadata.json")
+        in_common: dict[str, Any] = {
+            "path": self.folder / "tokens.bin",
+            "row_stats": RowStats(**self.row_stats),
+            "source_ends": tuple(self.source_ends or metadata["file_ends"]),
+            "mix": tuple(self.mix),
+            "by_source": self.by_source,
+            "drawn": self.drawn,
+        }
+        if self.kind == "text":
+            return TextDataset(
+                dtype=self.dtype,
+                spans=tuple(Span(start, end - start) for start, end in self.spans),
+                seq_len=self.seq_len,
+                lengths_path=self.folder / "lengths.bin",
+                trained_bytes=self.trained_bytes,
+                prefix=self.prefix,
+                file_ends=tuple(metadata["file_ends"]),
+                **in_common,
+            )
+        index, index_spans = self._index()
+        chats = np.concatenate([index[start:end] for start, end in index_spans])
+        return CHAT_TYPES[self.kind](index=chats, image_refs=read_image_refs(metadata), **in_common)
 
     def read(self, first: int, count: int) -> list[list[PreviewRow]]:
         """The examples of each of these rows. A pair has two."""
@@ -92,14 +134,17 @@ class StoredDataset:
             return [[self._text_row(number)] for number in numbers]
 
         dataset_type = CHAT_TYPES[self.kind]
-        dtype = np.dtype([(name, "<i8") for name in (*INDEX_FIELDS, *dataset_type.EXTRA_FIELDS)])
-        index = np.memmap(self.folder / "index.bin", dtype, mode="r")
-        index_spans = np.searchsorted(index["start"], self.spans)  # (spans, 2), counted in chats and not in tokens
+        index, index_spans = self._index()
         rows = []
         for position in _positions(index_spans, np.array(numbers)):
             entry = index[position : position + 1]
             rows.append(dataset_type(self.folder / "tokens.bin", entry, RowStats(), (), {}).preview(1))
         return rows
+
+    def _index(self) -> tuple[Array, Array]:
+        """The index of all the token file's chats, and the spans, (spans, 2), counted in chats and not in tokens."""
+        index = np.memmap(self.folder / "index.bin", CHAT_TYPES[self.kind].index_dtype(), mode="r")
+        return index, np.searchsorted(index["start"], self.spans)
 
     def _text_row(self, number: int) -> PreviewRow:
         """The targets of a row, which may span several documents. A prefix's tokens are not trained on."""

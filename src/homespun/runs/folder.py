@@ -35,6 +35,7 @@ class RunFolder:
         self.health = path / "health.jsonl"
         self.loss_plot = path / "loss.png"
         self.datasets = path / "datasets.json"
+        self.joined = path / "joined.json"  # the job, as the machine that this one joined has described it
         self.lock = path / ".lock"
         self.stop_request = path / ".stop"  # an empty file, which asks the process that holds the lock to stop
         self.checkpoints = Checkpoints(path / "checkpoints")
@@ -106,19 +107,29 @@ class RunFolder:
     ) -> None:
         """Other runs may be resumed, overwritten or deleted later, so what this one needs of them is kept here."""
         with new_folder(self.path) as partial:
-            (partial / "tokenizer").mkdir()
-            (partial / "checkpoints").mkdir()
-            tokenizer.save(partial / "tokenizer")
-            digests = {file.name: _digest(file) for file in (partial / "tokenizer").iterdir()}
-            settings = copy_rows(manifest.settings, partial, self.path)
-            write_record(partial / "run.json", replace(manifest, settings=settings, tokenizer_files=digests).to_json())
-            if base_run and manifest.base:
-                base_run.copy_model(int(manifest.base["version"]), partial / BASE)
+            manifest = replace(manifest, settings=copy_rows(manifest.settings, partial, self.path))
+            RunFolder(partial).fill(manifest, tokenizer, base_run, parent)
             if parent and manifest.parent:
-                step = manifest.parent.step
-                parent._copy_history(step, partial / PARENT)
-                checkpoint = RunFolder(partial / PARENT).checkpoints.path(step)
-                shutil.copytree(parent.checkpoints.path(step), checkpoint, copy_function=link_or_copy)
+                parent.copy_checkpoint(manifest.parent.step, partial / PARENT)
+
+    def fill(
+        self, manifest: RunManifest, tokenizer: Tokenizer, base_run: "RunFolder | None", parent: "RunFolder | None"
+    ) -> None:
+        """Write into an empty folder what every copy of a run has. No path that the manifest names is opened."""
+        (self.path / "tokenizer").mkdir()
+        self.checkpoints.folder.mkdir()
+        tokenizer.save(self.path / "tokenizer")
+        digests = {file.name: _digest(file) for file in (self.path / "tokenizer").iterdir()}
+        self.write_manifest(replace(manifest, tokenizer_files=digests))
+        if base_run and manifest.base:
+            base_run.copy_model(int(manifest.base["version"]), self.path / BASE)
+        if parent and manifest.parent:
+            parent._copy_history(manifest.parent.step, self.path / PARENT)
+
+    def copy_checkpoint(self, step: int, target: Path) -> None:
+        """Give the run folder `target` this run's checkpoint of `step`, with the optimizer's state."""
+        copy = RunFolder(target).checkpoints.path(step)
+        shutil.copytree(self.checkpoints.path(step), copy, copy_function=link_or_copy)
 
     def copy_model(self, step: int, target: Path) -> None:
         """Make `target` a run folder with just what it takes to open this run's model at `step`."""

@@ -42,6 +42,7 @@ class RunManifest:
     data_kind_name: str | None = None  # as which kind the data was opened. Older runs had only chats and text
     found_kind_name: str | None = None  # what its files held, such as pairs that were opened as labelled answers
     reward_failed_at: int | None = None  # the step after which a reward last failed
+    run_id: str | None = None  # the same in each machine's copy. A run gets it when it is first offered to others
 
     @property
     def data_kind(self) -> str:
@@ -57,7 +58,7 @@ class RunManifest:
 
     def to_json(self) -> dict[str, Any]:
         """The keys are part of the stored format, and stay as they are when a field is renamed."""
-        return {
+        record = {
             "settings": self.settings,
             "given": self.given,
             "contents": self.contents,
@@ -75,6 +76,7 @@ class RunManifest:
             "data_kind": self.data_kind_name,
             "found_kind": self.found_kind_name,
         }
+        return record | {"id": self.run_id} if self.run_id else record
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "RunManifest":
@@ -98,4 +100,5 @@ class RunManifest:
             parent=Lineage(**record["parent"]) if record.get("parent") else None,
             data_kind_name=record.get("data_kind"),
             found_kind_name=record.get("found_kind"),
+            run_id=record.get("id"),
         )

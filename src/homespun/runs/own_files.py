@@ -9,8 +9,8 @@ from homespun.storage.files import partial_target
 # These are paths within the run folder, or within its copy of another run.
 OWN_PATHS = (
     r"run\.json|config\.yaml|metrics\.jsonl|health\.jsonl|answers\.jsonl|loss\.png|\.lock",
-    r"base|parent|reference\.bin|datasets\.json|\.stop",
-    r"tokenizer(/[^/]+)?",
+    r"base|parent|reference\.bin|datasets\.json|joined\.json|\.stop",
+    r"(tokenizer|code)(/[^/]+)?",
     r"checkpoints(/(damaged-)?step-\d+(/(state\.json|(model|optimizer|outer)\.safetensors))?)?",
     r"data(/(rows-[^/]+\.jsonl|image-[^/]+))?",
 )

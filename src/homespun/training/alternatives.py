@@ -75,6 +75,8 @@ def _remedies(spec: JobSpec, workload: Workload) -> list[list[Change]]:
     remedies: list[list[Change]] = [[{}]]
     if spec.config.offload != "auto":
         remedies.append([{"offload": "auto"}])
+    if spec.received:  # all else is the first machine's to choose
+        return remedies
     if spec.config.method == "full":
         remedies.append([{"optimizer_bits": 8}, {"optimizer_bits": 8, "weight_storage": "bfloat16"}])
     if spec.base and spec.config.quant_bits != FOUR_BIT["quant_bits"]:
@@ -104,15 +106,19 @@ def _halvings(value: int, least: int) -> list[int]:
 def _fitting(spec: JobSpec, run_plan: RunPlan, change: Change, offload: str | None) -> Alternative | None:
     """None unless the changed run fits. `offload` takes the place of that setting."""
     try:
-        changed = resolve(
-            spec.settings.replace(**change), base=spec.base, data_kind=spec.found_kind, parent=spec.parent
-        )
+        changed = _changed(spec, change)
         config = changed.config.replace(offload=offload or changed.config.offload)
         workload = _with_same_data(workload_of(changed), run_plan.tightest.workload, "image_max_pixels" in change)
         changed_plan = plan_run(workload, config, [plan.device for plan in run_plan.devices], run_plan.world)
     except InputError:  # the change conflicts with another setting
         return None
     return Alternative(change, config, changed_plan) if changed_plan.fits else None
+
+
+def _changed(spec: JobSpec, change: Change) -> JobSpec:
+    if spec.received:  # its settings name another machine's files
+        return replace(spec, config=spec.config.replace(**change))
+    return resolve(spec.settings.replace(**change), base=spec.base, data_kind=spec.found_kind, parent=spec.parent)
 
 
 def _with_same_data(workload: Workload, measured: Workload, resizes_images: bool) -> Workload:

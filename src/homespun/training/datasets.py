@@ -10,8 +10,10 @@ from homespun.data.readers.rows import ReadOptions
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
 from homespun.loading.vocabulary import require_data_embedded
+from homespun.runs.datasets import read_datasets
 from homespun.runs.folder import RunFolder
 from homespun.runs.manifest import Lineage
+from homespun.storage.cache_use import use
 from homespun.training.inputs import DataFiles, data_digests, find_data_files
 from homespun.training.parent import Parent
 from homespun.training.resolve import JobSpec
@@ -60,8 +62,22 @@ def load_datasets(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, lineage
 
 def stored_datasets(folder: RunFolder, moved_to: list[str] | None = None) -> Datasets:
     """What a run trained and validated on, from its files, which must be as they were. No model is opened."""
+    if not moved_to and (received := _received_datasets(folder)):
+        return received
     spec, files = stored_files(folder, moved_to)
     return load_datasets(spec, files, folder.tokenizer(), folder.manifest().parent)
+
+
+def _received_datasets(folder: RunFolder) -> Datasets | None:
+    """A machine that joined the run has its tokens, for as long as the cache keeps them, and not its files."""
+    if not (folder.joined.exists() and folder.datasets.exists()):
+        return None
+    splits = read_datasets(folder)
+    if not all(split.is_cached() for split in splits.values()):
+        return None
+    for split in splits.values():
+        use(split.folder.parent)
+    return Datasets(splits["train"].open(), splits["validation"].open(), folder.manifest().val_examples != 0)
 
 
 def stored_files(folder: RunFolder, moved_to: list[str] | None = None) -> tuple[JobSpec, DataFiles]:

@@ -26,7 +26,7 @@ from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS
 from homespun.storage.safetensors_io import Array
 from homespun.teaching.suitability import refuse_images, require_readable, require_same_tokens
-from homespun.training.datasets import load_datasets
+from homespun.training.datasets import Datasets, load_datasets
 from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
 from homespun.training.job_tokenizer import choose_tokenizer
@@ -99,7 +99,7 @@ class Job:
             # Older checkpoints store a scalar with shape (1,).
             is_scalar = model_spec.tensors[weight].dims == ()
             yield ema_name(name, self.workload), saved[name].reshape(()) if is_scalar else saved[name]
-        if self.config.adapter and not saved:
+        if self.config.adapter and not (saved or self.parent):
             yield from Adapter.open(self.config.adapter, model_spec).tensors(model_spec)
         # The checkpoint of a LoRA run holds only the adapters.
         if self.base and (model_spec.lora or not saved):
@@ -133,7 +133,8 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         lineage = new_lineage(spec, files, tokenizer)
         if lineage.drawn:
             spec = replace(spec, split_version=spec.parent.manifest.split_version)
-    train, val, holds_out = load_datasets(spec, files, tokenizer, lineage)
+    datasets = load_datasets(spec, files, tokenizer, lineage)
+    train, val, _ = datasets
 
     # A resumed run has these defaults stored, and the demo has a batch size of its own.
     if config.epochs and config.data and not (spec.base or spec.parent or resuming):
@@ -148,11 +149,7 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
     ):
         config = _with_finetuning_length(spec, config, train)
 
-    workload = _workload(config, model_spec, spec.teacher).with_data(train, val)
-    if config.epochs:
-        workload = replace(workload, steps=train.steps_for_epochs(config.epochs, config.batch_size))
-    elif config.tokens:
-        workload = replace(workload, steps=train.steps_for_tokens(config.tokens, config.batch_size))
+    workload = _workload_with_data(config, model_spec, spec.teacher, datasets)
     if (
         spec.parent
         and lineage
@@ -166,21 +163,32 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         require_readable(spec.teacher, model_spec, tokenizer, workload.seq_len)
     if workload.steps and config.start_step >= workload.steps:
         raise InputError(f"start_step is {config.start_step}, and the whole run has {workload.steps} steps.")
+    return _job(replace(spec, config=config, lineage=lineage), hf_config, tokenizer, datasets, workload)
 
+
+def settled_job(spec: JobSpec, tokenizer: Tokenizer, datasets: Datasets) -> Job:
+    """For a spec that leaves nothing open, because another machine has loaded the job already."""
+    workload = _workload_with_data(spec.config, spec.model_spec, spec.teacher, datasets)
+    return _job(spec, spec.hf_config, tokenizer, datasets, workload)
+
+
+def _job(spec: JobSpec, hf_config: dict[str, Any], tokenizer: Tokenizer, datasets: Datasets, workload: Workload) -> Job:
+    train, val, holds_out = datasets
+    inputs = ObjectiveInputs(spec.config, workload.model_spec, tokenizer, train, val, workload.steps)
     return Job(
-        config=config,
+        config=spec.config,
         base=spec.base,
         hf_config=hf_config,
         tokenizer=tokenizer,
         data_kind=spec.data_kind,
         train=train,
         val=val,
-        objective=choose_objective(ObjectiveInputs(config, model_spec, tokenizer, train, val, workload.steps)),
+        objective=choose_objective(inputs),
         workload=workload,
         holds_out=holds_out,
         split_version=spec.split_version,
         parent=spec.parent,
-        lineage=lineage,
+        lineage=spec.lineage,
         choice=spec.choice,
         teacher=spec.teacher,
     )
@@ -200,6 +208,18 @@ def _workload(config: RunConfig, model_spec: ModelSpec, teacher: Pretrained | No
         k = min(work.soft_targets, teacher.model_spec.config.vocab_size)
         work = replace(work, teacher=teacher.model_spec, soft_targets=k)
     return Workload(model_spec, optimizer, config.seq_len, config.batch_size, steps, config.minutes, objective=work)
+
+
+def _workload_with_data(
+    config: RunConfig, model_spec: ModelSpec, teacher: Pretrained | None, datasets: Datasets
+) -> Workload:
+    train, val, _ = datasets
+    workload = _workload(config, model_spec, teacher).with_data(train, val)
+    if config.epochs:
+        return replace(workload, steps=train.steps_for_epochs(config.epochs, config.batch_size))
+    if config.tokens:
+        return replace(workload, steps=train.steps_for_tokens(config.tokens, config.batch_size))
+    return workload
 
 
 def _warn_of_few_steps(config: RunConfig, epochs: float, train: Dataset) -> None:

@@ -20,12 +20,12 @@ from homespun.data.tokenizer_training import byte_tokenizer
 from homespun.errors import InputError
 from homespun.loading.model_folder import stop_ids
 from homespun.loading.pretrained import Pretrained
-from homespun.loading.sources import open_model
+from homespun.loading.sources import open_model, read_model_spec
 from homespun.loading.towers import has_unloaded_tower, with_tower
 from homespun.model.config import preset_config, read_model_config
 from homespun.model.spec import ModelSpec
 from homespun.runs.folder import RUNS
-from homespun.runs.manifest import Lineage
+from homespun.runs.manifest import Lineage, RunManifest
 from homespun.settings.presets import DEMO, PRESETS, pretraining_defaults
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS, LORA_SETTINGS, VISION_SETTINGS, Settings
@@ -77,6 +77,8 @@ class JobSpec:
     lineage: Lineage | None = None  # what a continued run stored when it began, if it is being resumed
     choice: Choice | None = None  # how the command came to its objective
     teacher: Pretrained | None = None
+    # Of a job that another machine has prepared. The model is then this one's, and no path in the config is opened.
+    received: RunManifest | None = None
 
     @property
     def found_kind(self) -> DataKind:
@@ -108,6 +110,8 @@ class JobSpec:
     @cached_property
     def hf_config(self) -> dict[str, Any]:
         """The model's config.json. When pretraining, its vocabulary is provisional until there is a tokenizer."""
+        if self.received:
+            return self.received.config
         if self.parent:
             return self.parent.manifest.config
         if self.base:
@@ -118,7 +122,9 @@ class JobSpec:
 
     @cached_property
     def model_spec(self) -> ModelSpec:
-        if self.parent:
+        if self.received:
+            model_spec = read_model_spec(self.received)
+        elif self.parent:
             model_spec = self.parent.model_spec
             if model_spec.lora:
                 model_spec = replace(model_spec, lora=replace(model_spec.lora, dropout=self.config.lora_dropout or 0.0))

@@ -6,6 +6,7 @@ import signal
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from homespun.data.kinds import DataKind, kind_named
 from homespun.data.readers.hub import is_remote
@@ -143,21 +144,29 @@ class Run(ExitStack):
         return kind_named(stored.found_kind)
 
     def _manifest(self, job: Job) -> RunManifest:
-        model_spec, base = job.workload.model_spec, job.base
+        base = job.base
         origin = {"name": base.name, "version": base.version, "key": base.key} if base else None
         return RunManifest(
             settings=job.config.model_dump(),
             given=sorted(self.spec.settings.given),
             contents=self.digests,
-            config=job.hf_config | {LIBRARY: model_spec.config.library is not None},
-            chat=job.data_kind.uses_chat_template,
             base=job.parent.manifest.base if job.parent else origin,
-            lora=model_spec.lora.to_json() if model_spec.lora else None,
-            quantized={module: quant_config.to_json() for module, quant_config in model_spec.quantized.items()},
-            split_version=job.split_version,
-            val_examples=len(job.val) if job.holds_out else 0,
             held_out_digests=job.val.digests() if job.holds_out and not self.files.val else [],
-            parent=job.lineage,
-            data_kind_name=job.data_kind.name,
             found_kind_name=self.spec.found_kind.name,
+            **manifest_fields(job),
         )
+
+
+def manifest_fields(job: Job) -> dict[str, Any]:
+    """The fields of a RunManifest that say which model the job trains, and on what."""
+    model_spec = job.workload.model_spec
+    return {
+        "config": job.hf_config | {LIBRARY: model_spec.config.library is not None},
+        "lora": model_spec.lora.to_json() if model_spec.lora else None,
+        "quantized": {module: quant_config.to_json() for module, quant_config in model_spec.quantized.items()},
+        "chat": job.data_kind.uses_chat_template,
+        "data_kind_name": job.data_kind.name,
+        "split_version": job.split_version,
+        "val_examples": len(job.val) if job.holds_out else 0,
+        "parent": job.lineage,
+    }
