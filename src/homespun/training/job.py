@@ -168,8 +168,7 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
 
 def settled_job(spec: JobSpec, tokenizer: Tokenizer, datasets: Datasets) -> Job:
     """For a spec that leaves nothing open, because another machine has loaded the job already."""
-    workload = _workload_with_data(spec.config, spec.model_spec, spec.teacher, datasets)
-    return _job(spec, spec.hf_config, tokenizer, datasets, workload)
+    return _job(spec, spec.hf_config, tokenizer, datasets, workload_of(spec, datasets))
 
 
 def _job(spec: JobSpec, hf_config: dict[str, Any], tokenizer: Tokenizer, datasets: Datasets, workload: Workload) -> Job:
@@ -194,8 +193,10 @@ def _job(spec: JobSpec, hf_config: dict[str, Any], tokenizer: Tokenizer, dataset
     )
 
 
-def workload_of(spec: JobSpec) -> Workload:
-    """The workload as far as it is known without the data: every row is taken to be full."""
+def workload_of(spec: JobSpec, datasets: Datasets | None = None) -> Workload:
+    """Without the data, every row is taken to be full."""
+    if datasets:
+        return _workload_with_data(spec.config, spec.model_spec, spec.teacher, datasets)
     return _workload(spec.config, spec.model_spec, spec.teacher)
 
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from homespun.backends.device_choice import usable_device
 from homespun.backends.fast_paths import FAST_PATHS
 from homespun.backends.workload import Workload
+from homespun.cluster.transfer import Source
 from homespun.errors import InputError
 from homespun.hardware.devices import Device
 from homespun.planning.execution import offload_obstacle, peak_bytes
@@ -18,11 +20,14 @@ from homespun.runs.state import TrainState
 from homespun.selftest.trial import Trial
 from homespun.selftest.verdicts import without_failed_copies, without_failed_paths
 from homespun.settings.run_config import RunConfig
+from homespun.settings.schema import Settings
 from homespun.storage.disks import free_space, on_one_disk
 from homespun.storage.files import cache_folder
 from homespun.training.alternatives import alternatives
 from homespun.training.job import Job, load_job
+from homespun.training.job_sharing import SharedJob
 from homespun.training.job_tokenizer import checks_stop_token, choose_tokenizer
+from homespun.training.joined_run import JoinedRun, outline_job
 from homespun.training.resolve import JobSpec
 from homespun.training.run import Run
 from homespun.units import size
@@ -31,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def load_and_plan(
-    run: Run, devices: Sequence[Device], world: World = SINGLE_PROCESS, resumed: TrainState | None = None
+    run: Run | JoinedRun, devices: Sequence[Device], world: World = SINGLE_PROCESS, resumed: TrainState | None = None
 ) -> tuple[Job, RunPlan]:
     """A run that does not fit is refused before its model is downloaded."""
     spec = run.spec
@@ -46,7 +51,7 @@ def load_and_plan(
     job = run.load_job()
     run_plan = plan(job)
 
-    if weights_pending and checks_stop_token(spec) and not run.resuming:
+    if isinstance(run, Run) and weights_pending and checks_stop_token(spec) and not run.resuming:
         # This is the one case in which a stage is repeated: the weights, which may be downloaded now, can show that
         # the chat template is unusable. Another template gives other tokens.
         tokenizer = choose_tokenizer(spec, run.files.train, download_weights=True)
@@ -54,6 +59,17 @@ def load_and_plan(
             job = load_job(spec, run.files, tokenizer)
             run_plan = plan(job)
     return job, run_plan
+
+
+def require_room_to_join(
+    shared: SharedJob, source: Source, settings: Settings, devices: Sequence[Device], world: World
+) -> None:
+    """So that a machine on which the run cannot fit is refused before it fetches a model or makes a folder."""
+    spec, workload = outline_job(shared, source, settings)
+    for device in devices:
+        usable_device(device.name, spec.model_spec, spec.config.train_vision)
+    if not spec.config.force:  # whose warning comes with the plan that is followed
+        require_memory(spec, plan_run(workload, spec.config, devices, world))
 
 
 def plan_with_selftest(
