@@ -121,11 +121,19 @@ def all_that_training_reads(job):
         "sizes": [(len(data), data.tokens, data.trained_tokens, data.trained_bytes) for data in (job.train, job.val)],
         "row_stats": [asdict(data.row_stats) for data in (job.train, job.val)],
         "workload": repr(replace(workload, model_spec=None, objective=replace(workload.objective, teacher=None))),
-        "model": repr([replace(model_spec.config, hf_config=None, library=None), model_spec.lora, model_spec.quantized]),
+        "model": repr(
+            [replace(model_spec.config, hf_config=None, library=None), model_spec.lora, model_spec.quantized]
+        ),
         "tensors": dict(job.initial_tensors(job.parent.checkpoint.tensors("model.safetensors") if job.parent else {})),
         "tokenizer": (job.tokenizer.key, job.tokenizer.chat_key),
         "teacher": job.teacher and (job.teacher.key, dict(job.teacher.tensors())),
-        "the rest": (type(job.objective), str(job.choice), job.holds_out, job.earlier_updates, job.base and job.base.key),
+        "the rest": (
+            type(job.objective),
+            str(job.choice),
+            job.holds_out,
+            job.earlier_updates,
+            job.base and job.base.key,
+        ),
     }
     if isinstance(job.train, PromptDataset):
         facts["columns"] = [job.train.prompt_row(source).columns for source in range(len(job.train))]
@@ -195,7 +203,7 @@ def test_the_joiners_folder_is_a_real_run():
     with first_machine(**TUNE) as offered, another_machine("../second"), joining(offered) as run:
         train_alone(run)
     homespun.train(**TUNE)
-    expected = column(), homespun.generate("run", "Who?", max_tokens=4, temperature=0, device=QUICK).text
+    expected = column(), homespun.generate("run", "Who?", max_tokens=4, temperature=0, device=QUICK)
 
     with far_from_the_first():
         folder = RunFolder.named("run")
@@ -204,7 +212,7 @@ def test_the_joiners_folder_is_a_real_run():
         assert stored_datasets(folder).val.digests() == folder.manifest().held_out_digests
     with far_from_the_first():
         homespun.clean(yes=True)
-        assert (column(), homespun.generate("run", "Who?", max_tokens=4, temperature=0, device=QUICK).text) == expected
+        assert (column(), homespun.generate("run", "Who?", max_tokens=4, temperature=0, device=QUICK)) == expected
         assert (homespun.export("run", "merged", device=QUICK) / "config.json").exists()
 
 
@@ -319,7 +327,7 @@ def test_code_is_found_in_the_model_whatever_the_settings_say():
 
 
 @pytest.mark.slow
-def test_a_models_own_code_is_sent_and_outlives_the_cache(monkeypatch, tmp_path):
+def test_a_models_own_code_is_sent_and_kept(monkeypatch, tmp_path):
     from test_architectures import REMOTE_CODE
 
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
@@ -331,7 +339,9 @@ def test_a_models_own_code_is_sent_and_outlives_the_cache(monkeypatch, tmp_path)
 
     settings = JOBS["an architecture"] | {"model": "loom", "trust_remote_code": True}
     job = assert_joiner_has_the_same_job(settings, monkeypatch)
-    assert job.hf_config[CODE] == str((tmp_path / "second/runs/run/code").resolve())
+    with far_from_the_first():
+        homespun.clean(yes=True)
+    assert Path(job.hf_config[CODE]).is_relative_to((tmp_path / "second").resolve())
     assert Path(job.hf_config[CODE], "loom.py").read_text() == REMOTE_CODE
 
 
@@ -382,7 +392,7 @@ def test_damaged_tokens_are_never_trained_on():
     with first_machine(**TEXT) as offered, another_machine("../second"), joining(offered) as run:
         with run.load_job().train.path.open("r+b") as file:
             file.write(b"\0\0\0\0")
-        with pytest.raises(InputError, match="damaged|again"):
+        with pytest.raises(InputError, match="is damaged"):
             run.load_job()
 
 

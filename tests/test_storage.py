@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 from support import posix
 
 import homespun
-from homespun.data.readers import files
 from homespun.data.readers.files import content_key
+from homespun.storage import digests
 from homespun.storage.safetensors_io import TensorFiles, write_tensors
 
 
@@ -50,21 +50,21 @@ def test_the_content_key_is_the_one_that_run_folders_store():
 def hashed(monkeypatch):
     """It lists each file that is hashed."""
     paths = []
-    sha256 = files._sha256
+    sha256 = digests._sha256
 
     def record(path):
         paths.append(path)
         return sha256(path)
 
-    monkeypatch.setattr(files, "_sha256", record)
+    monkeypatch.setattr(digests, "_sha256", record)
     return paths
 
 
 @posix
 @pytest.mark.parametrize("large_file_bytes", [1, 100])
 def test_an_old_file_is_hashed_once_until_it_changes(large_file_bytes, hashed, monkeypatch):
-    monkeypatch.setattr(files, "LARGE_FILE_BYTES", large_file_bytes)
-    monkeypatch.setattr(files, "time", SimpleNamespace(time=lambda: time.time() + 60))
+    monkeypatch.setattr(digests, "LARGE_FILE_BYTES", large_file_bytes)
+    monkeypatch.setattr(digests, "time", SimpleNamespace(time=lambda: time.time() + 60))
     path = Path("a.txt")
     path.write_text("wool")
     key = content_key([path])
@@ -80,13 +80,13 @@ def test_an_old_file_is_hashed_once_until_it_changes(large_file_bytes, hashed, m
 
 @pytest.mark.parametrize("large_file_bytes", [1, 100])
 def test_a_rewrite_within_one_tick_of_the_clock_is_noticed(large_file_bytes, monkeypatch):
-    monkeypatch.setattr(files, "LARGE_FILE_BYTES", large_file_bytes)
+    monkeypatch.setattr(digests, "LARGE_FILE_BYTES", large_file_bytes)
     path = Path("a.txt")
     path.write_text("wool")
     frozen = path.stat()
     stat = Path.stat
     monkeypatch.setattr(Path, "stat", lambda self, **options: frozen if self == path else stat(self, **options))
-    monkeypatch.setattr(files, "time", SimpleNamespace(time=lambda: frozen.st_mtime + 1.9))
+    monkeypatch.setattr(digests, "time", SimpleNamespace(time=lambda: frozen.st_mtime + 1.9))
     key = content_key([path])
     path.write_text("flax")
     assert content_key([path]) != key

@@ -1,4 +1,4 @@
-"""Which files beside a reward's own file it imports. Another machine needs those too, and nothing else of the folder."""
+"""Which files a reward imports from its folder. Another machine needs those too, and none of the others."""
 
 import ast
 from collections.abc import Iterator

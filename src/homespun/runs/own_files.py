@@ -10,7 +10,7 @@ from homespun.storage.files import partial_target
 OWN_PATHS = (
     r"run\.json|config\.yaml|metrics\.jsonl|health\.jsonl|answers\.jsonl|loss\.png|\.lock",
     r"base|parent|reference\.bin|datasets\.json|joined\.json|\.stop",
-    r"(tokenizer|code)(/[^/]+)?",
+    r"tokenizer(/[^/]+)?",
     r"checkpoints(/(damaged-)?step-\d+(/(state\.json|(model|optimizer|outer)\.safetensors))?)?",
     r"data(/(rows-[^/]+\.jsonl|image-[^/]+))?",
 )

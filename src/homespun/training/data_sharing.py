@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from homespun.cluster.transfer import Offer, SharedFiles, Source, received_folder
+from homespun.cluster.transfer import Offer, Source
 from homespun.data.chat import RECORDS_FILE, TOKEN_DTYPE
 from homespun.data.dataset import Dataset
 from homespun.errors import InputError
@@ -16,6 +16,7 @@ from homespun.runs.datasets import CHAT_TYPES, StoredDataset
 from homespun.storage.cache import cached
 from homespun.storage.checksums import CHECKSUMS_FILE, is_intact
 from homespun.storage.files import link_or_copy, read_json, write_json
+from homespun.storage.shared_files import SharedFiles, received_folder
 from homespun.training.job import Job
 
 METADATA = "metadata.json"
@@ -54,7 +55,7 @@ class SharedDataset(BaseModel):
                 link_or_copy(str(received / name), str(folder / name))
             write_json(folder / METADATA, _with_images_in(images, read_json(received / METADATA)))
 
-        key = ("received", self.files.model_dump(mode="json"), str(images), dtype.str, vocab_size)
+        key = ("received", self.files.digest, str(images), dtype.str, vocab_size)
         ready = cached(stored.cache_kind, key, build)
         return replace(stored, entry=ready.parent.name).open()
 

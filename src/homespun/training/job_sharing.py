@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from homespun.cluster.model_transfer import SharedModel, share_model
-from homespun.cluster.transfer import Offer, SharedFiles
+from homespun.cluster.model_transfer import share_model
+from homespun.cluster.transfer import Offer
 from homespun.errors import InputError
 from homespun.loading import adapters
+from homespun.loading.shared_models import SharedModel
 from homespun.model.config import PATTERN
 from homespun.model.hf_info import CODE
 from homespun.rewards.functions import split_file_and_name
@@ -22,12 +23,12 @@ from homespun.runs.manifest import RunManifest
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import PER_COMMAND_SETTINGS, PLACEMENT_SETTINGS, Settings
 from homespun.storage.files import fingerprint
+from homespun.storage.shared_files import SharedFiles
 from homespun.training.data_sharing import SharedDataset, share_datasets
 from homespun.training.job import Job
 from homespun.training.run import manifest_fields
 
 MAX_SHARED_JOB_BYTES = 2**26  # of the description. Most of it is the model's config, and what was held out
-MODEL_CODE = "code"  # in a joined run's folder: the Python files that define its model
 
 # Each machine has its own. They are not sent, and are not taken from a machine that sends them anyway.
 OWN_SETTINGS = ("profile", "track", "wandb_project", *PLACEMENT_SETTINGS, *PER_COMMAND_SETTINGS)
@@ -42,10 +43,11 @@ class SharedJob(BaseModel):
     reason: str  # why the run has its objective
     train: SharedDataset
     val: SharedDataset
-    folder: SharedFiles  # what a run folder starts with, laid out as there: tokenizer/, parent/ and code/
+    folder: SharedFiles  # what a run folder starts with, laid out as there: tokenizer/ and parent/
     base: SharedModel | None
     teacher: SharedModel | None
     adapter: SharedFiles | None  # the one to start from
+    model_code: SharedFiles | None  # the Python files that define the model, if transformers does not
     rewards: SharedFiles | None  # a folder for each file in the setting `reward`, named by the entry's position
 
     def settings_for(self, own: Settings) -> RunConfig:
@@ -101,7 +103,7 @@ def share_job(run: HeldRun, job: Job, offer: Offer) -> SharedJob:
         **manifest_fields(job),
     )
     train, val = share_datasets(job, offer)
-    adapter, rewards = _adapter_files(job), _reward_files(job)
+    adapter, model_code, rewards = _adapter_files(job), _model_code_files(job), _reward_files(job)
     return SharedJob(
         manifest=manifest,
         reason=job.choice.reason,
@@ -111,6 +113,7 @@ def share_job(run: HeldRun, job: Job, offer: Offer) -> SharedJob:
         base=share_model(job.base, offer) if job.base else None,
         teacher=share_model(job.teacher, offer) if job.teacher else None,
         adapter=offer.add(adapter) if adapter else None,
+        model_code=offer.add(model_code) if model_code else None,
         rewards=offer.add(rewards) if rewards else None,
     )
 
@@ -133,12 +136,7 @@ def _folder_files(folder: RunFolder, job: Job) -> dict[str, Path]:
     if job.lineage and (job.config.uses_reference or not folder.checkpoints.paths()):
         checkpoint = RunFolder(folder.path / PARENT).checkpoints.path(job.lineage.step)
         paths += [checkpoint / name for name in (STATE, *FILES) if (checkpoint / name).exists()]
-    files = {path.relative_to(folder.path).as_posix(): path for path in paths}
-
-    if CODE in job.hf_config:
-        code = Path(job.hf_config[CODE])
-        files |= {f"{MODEL_CODE}/{path.name}": path for path in (code / "config.json", *code.glob("*.py"))}
-    return files
+    return {path.relative_to(folder.path).as_posix(): path for path in paths}
 
 
 def _tokenizer_files(folder: RunFolder) -> list[Path]:
@@ -150,6 +148,14 @@ def _adapter_files(job: Job) -> dict[str, Path]:
         return {}
     weights = adapters.Adapter.open(job.config.adapter, job.workload.model_spec).path
     return {adapters.CONFIG: weights.with_name(adapters.CONFIG), weights.name: weights}
+
+
+def _model_code_files(job: Job) -> dict[str, Path]:
+    """transformers finds the classes through the config beside them."""
+    if CODE not in job.hf_config:
+        return {}
+    folder = Path(job.hf_config[CODE])
+    return {path.name: path for path in (folder / "config.json", *folder.glob("*.py"))}
 
 
 def _reward_files(job: Job) -> dict[str, Path]:

@@ -3,7 +3,6 @@
 No setting is resolved and nothing is tokenized here, so the job cannot come out differently from the other machine's.
 """
 
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 from homespun.backends.workload import Workload
 from homespun.cluster.model_transfer import fetch_model, open_shared
-from homespun.cluster.transfer import Source, received_folder
+from homespun.cluster.transfer import Source
 from homespun.data.kinds import kind_named
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
@@ -28,9 +27,10 @@ from homespun.runs.manifest import RunManifest
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings
 from homespun.storage.files import new_folder
+from homespun.storage.shared_files import SharedFiles, received_folder
 from homespun.training.datasets import Datasets
 from homespun.training.job import Job, settled_job, workload_of
-from homespun.training.job_sharing import MODEL_CODE, SharedJob
+from homespun.training.job_sharing import SharedJob
 from homespun.training.objective_choice import Choice
 from homespun.training.parent import Parent
 from homespun.training.resolve import JobSpec
@@ -48,7 +48,7 @@ class JoinedRun:
         _require_trust(shared, settings)
         record_needs(folder)
 
-        spec = _spec(shared, settings.replace(name=folder.path.name), _code_folder(folder))
+        spec = _spec(shared, settings.replace(name=folder.path.name))
         if spec.lineage:
             copy = RunFolder(folder.path / PARENT)
             spec = replace(spec, parent=Parent(spec.lineage.name, copy, copy.manifest(), child=folder))
@@ -82,19 +82,20 @@ def receive_job(shared: SharedJob, source: Source, settings: Settings) -> Iterat
 def outline_job(shared: SharedJob, source: Source, settings: Settings) -> tuple[JobSpec, Workload]:
     """As much as is known before a model is fetched. A teacher's needs come on top of this workload's."""
     _fetch_all_but_models(shared, source, settings)
-    spec = _spec(shared, settings, received_folder(shared.folder) / MODEL_CODE)
+    spec = _spec(shared, settings)
     return spec, workload_of(spec, _datasets(shared, spec))
 
 
 def _fetch_all_but_models(shared: SharedJob, source: Source, settings: Settings) -> None:
     _require_trust(shared, settings)
     source.fetch(shared.folder, "the run that this one continues" if shared.manifest.parent else "the tokenizer")
-    if shared.rewards:
-        source.fetch(shared.rewards, "the rewards")
-    if shared.adapter:
-        source.fetch(shared.adapter, "the adapter")
+    extras = {"the adapter": shared.adapter, "the model's code": shared.model_code, "the rewards": shared.rewards}
+    for what, files in extras.items():
+        if files:
+            source.fetch(files, what)
     shared.train.fetch(source, "the data")
-    shared.val.fetch(source, "the validation data")
+    if shared.val.files != shared.train.files:
+        shared.val.fetch(source, "the validation data")
 
 
 def _require_trust(shared: SharedJob, settings: Settings) -> None:
@@ -108,9 +109,9 @@ def _require_trust(shared: SharedJob, settings: Settings) -> None:
         trust(shared.attention_code)
 
 
-def _spec(shared: SharedJob, settings: Settings, code_folder: Path) -> JobSpec:
+def _spec(shared: SharedJob, settings: Settings) -> JobSpec:
     """Without the base, the teacher and the parent."""
-    manifest = _local_manifest(shared, settings, code_folder)
+    manifest = _local_manifest(shared, settings)
     data_kind = kind_named(manifest.data_kind)
     return JobSpec(
         settings=settings,
@@ -130,42 +131,39 @@ def _datasets(shared: SharedJob, spec: JobSpec) -> Datasets:
     return Datasets(shared.train.open(vocab_size), shared.val.open(vocab_size), bool(shared.manifest.val_examples))
 
 
-def _local_manifest(shared: SharedJob, settings: Settings, code_folder: Path) -> RunManifest:
+def _local_manifest(shared: SharedJob, settings: Settings) -> RunManifest:
     """With this machine's own settings, and with its copy in the place of each file that training opens."""
     config = shared.settings_for(settings).replace(reward=_local_rewards(shared))
     if config.adapter and not shared.manifest.parent:
-        if shared.adapter is None:
-            raise InputError(f"The other machine names the adapter {config.adapter}, and has not sent it.")
-        config = config.replace(adapter=str(received_folder(shared.adapter).absolute()))
+        config = config.replace(adapter=str(_copy_of(shared.adapter, f"the adapter {config.adapter}")))
     hf_config = shared.manifest.config
     if CODE in hf_config:
-        hf_config = hf_config | {CODE: str(code_folder.resolve())}
+        hf_config = hf_config | {CODE: str(_copy_of(shared.model_code, "a model's code"))}
     return replace(shared.manifest, settings=config.model_dump(), config=hf_config)
 
 
 def _local_rewards(shared: SharedJob) -> list[str]:
     entries = []
     for position, entry in enumerate(shared.settings_for(Settings()).reward):
-        located = split_file_and_name(entry)
-        if located and shared.rewards:
+        if is_python_function(entry):
+            raise InputError(f"The other machine names the reward {entry}, which only its own process can call.")
+        if located := split_file_and_name(entry):
             file, function = located
-            folder = received_folder(shared.rewards).absolute() / str(position)
+            folder = _copy_of(shared.rewards, f"the reward {entry}") / str(position)
             entry = f"{folder / PureWindowsPath(file).name}:{function}"  # which reads the paths of either system
-        elif located or is_python_function(entry):
-            raise InputError(f"The other machine names the reward {entry}, and has not sent it.")
         entries.append(entry)
     return entries
 
 
-def _code_folder(folder: RunFolder) -> Path:
-    """Where the Python files are that define the model, if any do. A run that was started here has no copy of them."""
-    copy = folder.path / MODEL_CODE
-    return copy if copy.exists() else Path(folder.manifest().config.get(CODE, copy))
+def _copy_of(files: SharedFiles | None, what: str) -> Path:
+    if files is None:
+        raise InputError(f"The other machine names {what}, and has not sent it.")
+    return received_folder(files).resolve()
 
 
 def _create_copy(shared: SharedJob, settings: Settings) -> RunFolder:
     folder = vacant_folder(shared.settings_for(settings).name)
-    manifest = _local_manifest(shared, settings.replace(name=folder.path.name), folder.path / MODEL_CODE)
+    manifest = _local_manifest(shared, settings.replace(name=folder.path.name))
     received = received_folder(shared.folder)
     tokenizer = Tokenizer.open(received / "tokenizer" / "tokenizer.json")
     parent = RunFolder(received / PARENT)
@@ -173,8 +171,6 @@ def _create_copy(shared: SharedJob, settings: Settings) -> RunFolder:
         RunFolder(partial).fill(manifest, tokenizer, _base_run(shared, settings), parent)
         if manifest.parent and parent.checkpoints.paths():
             parent.copy_checkpoint(manifest.parent.step, partial / PARENT)
-        if CODE in manifest.config:  # `generate` needs them after the cache has been cleaned
-            shutil.copytree(received / MODEL_CODE, partial / MODEL_CODE, copy_function=shutil.copy)
     return folder
 
 

@@ -64,7 +64,9 @@ def load_and_plan(
 def require_room_to_join(
     shared: SharedJob, source: Source, settings: Settings, devices: Sequence[Device], world: World
 ) -> None:
-    """So that a machine on which the run cannot fit is refused before it fetches a model or makes a folder."""
+    """Before `receive_job`, so that a machine on which the run cannot fit is refused before it fetches a model."""
+    if not (shared.base or shared.teacher):
+        return
     spec, workload = outline_job(shared, source, settings)
     for device in devices:
         usable_device(device.name, spec.model_spec, spec.config.train_vision)

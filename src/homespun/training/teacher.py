@@ -10,8 +10,10 @@ from homespun.backends.release import frees_memory
 from homespun.data.batching import Example, count_tokens, numbered, trained_tokens
 from homespun.loading.pretrained import Pretrained
 from homespun.offload.grouping import groups_within
+from homespun.planning.claims import claiming_memory
 from homespun.planning.offload_cost import describe
 from homespun.planning.planner import DevicePlan
+from homespun.runs.folder import RUNS
 from homespun.scoring.perplexity import EXAMPLES_AT_ONCE
 from homespun.storage.direct_io import DiskError
 from homespun.storage.disks import free_space
@@ -64,7 +66,8 @@ def store_teacher(
         placement = Placement.alone(teacher, job.config, plan)
         placement.require_room(job.config)
         _announce(placement, tokens, store, needed)
-        _score(job, placement.tested(), _with_progress(missing_chunks(), tokens), store, check)
+        with claiming_memory(RUNS / job.config.name, plan, placement.peak_bytes):
+            _score(job, placement.tested(), _with_progress(missing_chunks(), tokens), store, check)
     else:
         log.info(f"Teacher: {teacher.name}. Its log-probabilities are in the cache already.")
     neighbours.barrier()

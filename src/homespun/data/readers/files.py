@@ -1,20 +1,15 @@
 """From what the user typed to a list of files, and from the files to a digest of their content."""
 
 import glob
-import hashlib
 import os
-import re
-import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from homespun.errors import InputError
-from homespun.storage.cache import explain_full_cache
-from homespun.storage.cache_use import use
-from homespun.storage.files import cache_folder, fingerprint, write_text
+from homespun.storage.digests import file_digest
+from homespun.storage.files import cache_folder, fingerprint
 
 # Run folders of the first release know only these suffixes.
 FIRST_FORMATS = {
@@ -49,11 +44,6 @@ READABLE = (
     "Homespun reads .txt .md .rst .html .pdf .docx and source code as documents, and .jsonl .json .csv .tsv .parquet "
     ".xlsx .xls .ods as rows"
 )
-
-LARGE_FILE_BYTES = 2**28  # Hashing a large corpus takes minutes, so the digest of a file beyond this is kept on disk.
-# A file that is written twice within one tick of its file system's clock keeps its timestamps. FAT has the coarsest
-# tick, of 2 seconds, so the timestamps of a file that is older than this are sure to show the next change.
-SETTLED_SECONDS = 3
 
 
 FileVersions = Mapping[Path, tuple[int, str]]  # when each file was last written, and its digest
@@ -185,7 +175,7 @@ def file_versions(files: Sequence[Path]) -> FileVersions:
     """Taken before the files are read, for `require_unchanged` afterwards."""
     versions = {}
     for path in files:
-        digest = _file_digest(path)
+        digest = file_digest(path)
         versions[path] = (path.stat().st_mtime_ns, digest)
     return versions
 
@@ -199,43 +189,10 @@ def require_unchanged(versions: FileVersions) -> None:
 
 def content_key(files: Sequence[Path]) -> str:
     """A digest that changes when any byte does, and not when the files move. Run folders store it."""
-    return fingerprint([(_stored_format(path), _file_digest(path)) for path in files])
+    return fingerprint([(_stored_format(path), file_digest(path)) for path in files])
 
 
 def _stored_format(path: Path) -> str | None:
     """Source code had no format when runs first stored the digest of their `attention_code`."""
     file_format = format_of(path)
     return None if file_format == "source" else file_format
-
-
-def _file_digest(path: Path) -> str:
-    """The file's SHA-256, which is computed again only if the file may have changed."""
-    try:
-        stat = path.stat()
-        if time.time() - max(stat.st_mtime, stat.st_ctime) < SETTLED_SECONDS:
-            return _sha256(path)
-        file_state = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-        if stat.st_size <= LARGE_FILE_BYTES:
-            # On Windows ctime is the time of creation, so a rewrite that restores mtime would go unnoticed.
-            return _sha256(path) if os.name == "nt" else _memoized_sha256(path, os.getcwd(), file_state)
-        saved = use(cache_folder() / "digests" / fingerprint(str(path.resolve()), *file_state))
-        if saved.exists() and re.fullmatch(b"[0-9a-f]{64}", saved.read_bytes()):
-            return saved.read_text(encoding="utf-8")
-        digest = _sha256(path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    with explain_full_cache():
-        saved.parent.mkdir(parents=True, exist_ok=True)
-        write_text(saved, digest)
-    return digest
-
-
-@cache
-def _memoized_sha256(path: Path, current_folder: str, file_state: tuple[int, ...]) -> str:
-    """`current_folder` and `file_state` are there to be a part of the memo's key."""
-    return _sha256(path)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
