@@ -1,86 +1,231 @@
-"""Giving every host the newest checkpoint that any of them has."""
+"""Giving every machine the newest checkpoint that any of them has, with the history that belongs to it.
 
+Machines may have been away, or have trained on apart from each other. One folder wins: a finished run, or else the
+latest step, or else the lowest rank. The others take its newest checkpoint, its metrics and its best checkpoint.
+Nothing of theirs is replaced until what replaces it has arrived and been verified.
+"""
+
+import contextlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated
 
 import numpy as np
+from pydantic import BaseModel, Field, ValidationError
 
 from homespun.cluster.collectives import BUCKET_SIZE, ProcessGroup
-from homespun.errors import InputError
-from homespun.runs.checkpoints import FILES, STATE, Checkpoint
+from homespun.cluster.transfer import require_space
+from homespun.cluster.transfer_progress import TransferProgress
+from homespun.errors import HomespunError, InputError
+from homespun.runs.checkpoints import FILES, STATE, WEIGHTS, Checkpoint
 from homespun.runs.folder import RunFolder
-from homespun.storage.files import fingerprint, new_folder, write_blocks
+from homespun.runs.format import NewerFormat
+from homespun.runs.metrics import read_metrics
+from homespun.storage.files import fingerprint, new_folder, remove_folder, write_blocks
+from homespun.storage.shared_files import Size
+from homespun.units import size
 
 log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 4 * BUCKET_SIZE  # A broadcast sends 32-bit words, so this fills one bucket.
+# These two are parsed in memory. The files of tensors are bounded by the room on the disk.
+MAX_STATE_BYTES = 2**20
+MAX_METRICS_BYTES = 2**31
 
 
-class _Newest(NamedTuple):
-    """The newest whole checkpoint of one process. Step 0 means that it has none."""
+class _Summary(BaseModel):
+    """What the other processes are told of one checkpoint."""
 
-    step: int = 0
-    validated: int = 0  # Of two checkpoints of one step, the one saved after its validation is the later.
-    digest: str = ""
+    step: int = Field(ge=0, lt=10**12)
+    finished: bool
+    validated: int
+    val_loss: float | None
+    digest: str  # Of its tensors. The rest of state.json, such as the time taken, differs between machines.
+    state_bytes: int = Field(ge=0, le=MAX_STATE_BYTES)
+    # One for each of FILES, or 0 if it has none. So no name comes from a peer, and nothing else can be written.
+    tensor_bytes: Annotated[list[Size], Field(min_length=len(FILES), max_length=len(FILES))]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "_Summary":
+        path, state = checkpoint.path, checkpoint.state
+        return cls(
+            step=state.step,
+            finished=state.finished,
+            validated=state.validated,
+            val_loss=checkpoint.val_loss,
+            digest=fingerprint(checkpoint.checksums),
+            state_bytes=(path / STATE).stat().st_size,
+            tensor_bytes=[(path / name).stat().st_size if name in checkpoint.checksums else 0 for name in FILES],
+        )
+
+    @property
+    def progress(self) -> tuple[bool, int, int]:
+        """Of two checkpoints of one step, the one saved after its validation is the later."""
+        return self.finished, self.step, self.validated
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        tensors = {name: count for name, count in zip(FILES, self.tensor_bytes, strict=True) if count}
+        return tensors | {STATE: self.state_bytes}
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.sizes.values())
+
+
+class _Holdings(BaseModel):
+    """What one process's run folder holds. Only the process that writes to a folder speaks for it."""
+
+    newest: _Summary | None = None  # It has been verified.
+    best: _Summary | None = None  # If it is an earlier one than the newest.
+    metrics_bytes: int = Field(default=0, ge=0, le=MAX_METRICS_BYTES)
+    all_damaged: bool = False
+
+
+class _Damaged(HomespunError):
+    """A checkpoint arrived, and is not what was announced."""
 
 
 def sync_checkpoint(group: ProcessGroup, folder: RunFolder, writes: bool) -> Checkpoint | None:
     """Every process calls this. `writes` is true for the one process that writes to each copy of the run folder."""
-    checkpoint = None
-    damaged = False
-    if writes:
-        try:
-            checkpoint = folder.checkpoints.last(*FILES)
-        except InputError:  # Another host may have a whole one.
-            damaged = True
+    own = _look_at(folder) if writes else _Holdings()
+    try:
+        by_rank = [_Holdings.model_validate(fields) for fields in group.all_gather_json(own.model_dump())]
+    except ValidationError:
+        raise HomespunError("Another machine described a checkpoint that no run can have.") from None
 
-    local = _Newest()
-    if checkpoint is not None:
-        local = _Newest(checkpoint.state.step, checkpoint.state.validated, fingerprint(checkpoint.checksums))
-    by_rank = [_Newest(*fields) for fields in group.all_gather_json(local)]
-    any_damaged = any(group.all_gather_json(damaged))
-
-    source = max(range(group.size), key=lambda rank: (by_rank[rank].step, by_rank[rank].validated))
-    newest = by_rank[source]
-    if newest.step == 0:
-        if any_damaged:
+    progress = {rank: holdings.newest.progress for rank, holdings in enumerate(by_rank) if holdings.newest}
+    if not progress:
+        if any(holdings.all_damaged for holdings in by_rank):
             raise InputError(f"Every checkpoint of {folder.path} is damaged. Restore one, or train with --overwrite.")
         return None
+    source = max(progress, key=lambda rank: progress[rank])
+    newest, best = by_rank[source].newest, by_rank[source].best
+    assert newest
 
-    receives = writes and local != newest
-    if any(group.all_gather_json(receives)):
-        _transfer(group, folder, newest.step, source, receives)
+    wants_newest = writes and not _is_same(own.newest, newest)
+    wants_best = writes and best is not None and not _has_validated(folder, best)
+    wanted_bytes = newest.total_bytes + by_rank[source].metrics_bytes if wants_newest else 0
+    wanted_bytes += best.total_bytes if best and wants_best else 0
+    require_space(wanted_bytes, folder.checkpoints.folder, "the checkpoint", "Free some space there.")
+    anyone_wants_newest, anyone_wants_best = group.all_gather(np.array([wants_newest, wants_best])).any(axis=0)
+
+    if anyone_wants_newest:
+        transfer = _Transfer(group, folder, source, wants_newest, speaks=writes)
+        transfer.checkpoint(newest, f"the checkpoint of step {newest.step}", by_rank[source].metrics_bytes)
+    if best and anyone_wants_best:
+        try:
+            transfer = _Transfer(group, folder, source, wants_best, speaks=writes)
+            transfer.checkpoint(best, f"the best checkpoint (step {best.step})")
+        except _Damaged as error:  # Training does not need it.
+            log.warning("%s This machine goes on without it.", error)
+    if writes:
+        _set_aside_other_histories(folder, newest, best)
     group.barrier()  # Before this, a process that shares the folder could find the checkpoint half written.
     return Checkpoint.open(folder.checkpoints.path(newest.step))
 
 
-def _transfer(group: ProcessGroup, folder: RunFolder, step: int, source: int, receives: bool) -> None:
-    """Broadcast the metrics and one checkpoint from rank `source`. Only the processes that need them write them."""
-    path = folder.checkpoints.path(step)
-    # The names come from this list and never from a peer, so that nothing else can be written.
-    names = [name for name in (*FILES, STATE) if group.all_gather_json((path / name).exists())[source]]
+def _look_at(folder: RunFolder) -> _Holdings:
+    try:
+        newest = folder.checkpoints.last(*FILES)
+    except NewerFormat:
+        raise
+    except InputError:  # Another machine may have a whole one.
+        return _Holdings(all_damaged=True)
+    if newest is None:
+        return _Holdings()
 
-    if not receives:
-        for file in [folder.metrics] + [path / name for name in names]:
-            for _ in _broadcast_file(group, file, source):
-                pass  # Every process must take part in a broadcast.
-        return
-
-    log.info("Fetching the checkpoint of step %d from another machine", step)
-    folder.checkpoints.rewind(step - 1)
-    with new_folder(path) as partial:
-        write_blocks(folder.metrics, _broadcast_file(group, folder.metrics, source))
-        for name in names:
-            write_blocks(partial / name, _broadcast_file(group, path / name, source))
+    folder.checkpoints.rewind(newest.state.step)  # Any later one is damaged, and must not pass for the best.
+    holdings = _Holdings(newest=_Summary.of(newest))
+    if folder.metrics.exists():
+        holdings.metrics_bytes = folder.metrics.stat().st_size
+    best = folder.checkpoints.best()
+    if best and best.state.step < newest.state.step:
+        with contextlib.suppress(OSError):  # The user has deleted some of its files.
+            holdings.best = _Summary.of(best)
+    return holdings
 
 
-def _broadcast_file(group: ProcessGroup, path: Path, source: int) -> Iterator[bytes]:
-    """The content of the file on rank `source`, in blocks."""
-    is_source = group.rank == source
-    size = group.all_gather_json(path.stat().st_size if is_source else 0)[source]
-    for start in range(0, size, BLOCK_BYTES):
-        count = min(BLOCK_BYTES, size - start)
-        block = np.fromfile(path, np.uint8, count, offset=start) if is_source else np.empty(count, np.uint8)
-        yield group.broadcast(block, source).tobytes()
+def _is_same(own: _Summary | None, other: _Summary) -> bool:
+    return own is not None and (own.progress, own.digest) == (other.progress, other.digest)
+
+
+def _has_validated(folder: RunFolder, summary: _Summary) -> bool:
+    """Machines that took a step together have the same validation loss, even if they round the weights differently."""
+    try:
+        val_loss = Checkpoint.open(folder.checkpoints.path(summary.step)).val_loss
+    except InputError:
+        return False
+    return repr(val_loss) == repr(summary.val_loss)  # NaN equals itself in this way.
+
+
+def _set_aside_other_histories(folder: RunFolder, newest: _Summary, best: _Summary | None) -> None:
+    """What this machine trained while it was apart must not be taken for the run's last checkpoint, or its best."""
+    folder.checkpoints.rewind(newest.step)
+    winners_steps = {newest.step, best.step if best else newest.step}
+    while (own_best := folder.checkpoints.best()) and own_best.state.step not in winners_steps:
+        validation = (own_best.state.step, own_best.val_loss)
+        if any((row["step"], row.get("val_loss")) == validation for row in read_metrics(folder.metrics)):
+            return  # It is the run's, and the winner has lost its own copy.
+        folder.checkpoints.set_aside(own_best.path)
+
+
+class _Transfer:
+    """Broadcasts from the folder of rank `source`. Every process takes part, and those that `receive` write."""
+
+    def __init__(self, group: ProcessGroup, folder: RunFolder, source: int, receives: bool, speaks: bool) -> None:
+        self.group = group
+        self.folder = folder
+        self.source = source
+        self.receives = receives
+        self.speaks = speaks
+
+    def checkpoint(self, summary: _Summary, what: str, metrics_bytes: int | None = None) -> None:
+        """With `metrics_bytes`, the metrics go with it."""
+        total_bytes = summary.total_bytes + (metrics_bytes or 0)
+        action = f"Fetching {what} from another machine" if self.receives else f"Another machine is fetching {what}"
+        if self.speaks:
+            log.info("%s: %s", action, size(total_bytes))
+        progress = TransferProgress(action, total_bytes if self.speaks else 0)
+
+        path = self.folder.checkpoints.path(summary.step)
+        files = {name: self._broadcast(path / name, count, progress) for name, count in summary.sizes.items()}
+        metrics = self._broadcast(self.folder.metrics, metrics_bytes or 0, progress)
+        if not self.receives:
+            for blocks in (*files.values(), metrics):
+                for _ in blocks:
+                    pass
+            return
+
+        with new_folder(path) as partial:
+            for name, blocks in files.items():
+                write_blocks(partial / name, blocks)
+            _verify(partial, summary)
+            # A kill from here on leaves metrics that reach beyond the checkpoint, as after any kill.
+            if metrics_bytes is not None:
+                write_blocks(self.folder.metrics, metrics)
+            if path.exists():  # Another history's copy of this step, or a damaged one.
+                remove_folder(path)
+
+    def _broadcast(self, path: Path, file_bytes: int, progress: TransferProgress) -> Iterator[bytes]:
+        """The content of the file on the source, in blocks."""
+        for start in range(0, file_bytes, BLOCK_BYTES):
+            block = np.zeros(min(BLOCK_BYTES, file_bytes - start), np.uint8)
+            if self.group.rank == self.source:
+                with path.open("rb") as file:
+                    file.seek(start)
+                    file.readinto(block.data)
+            yield self.group.broadcast(block, self.source).tobytes()
+            progress.advance(len(block))
+
+
+def _verify(path: Path, announced: _Summary) -> None:
+    try:
+        checkpoint = Checkpoint.open(path)
+        checkpoint.verify(*FILES)
+        is_whole = WEIGHTS in checkpoint.checksums and _is_same(_Summary.of(checkpoint), announced)
+    except (ValueError, LookupError, TypeError, AttributeError):  # Its state.json may hold any JSON.
+        is_whole = False
+    if not is_whole:
+        raise _Damaged(f"The checkpoint of step {announced.step} that another machine sent is damaged.")

@@ -1,9 +1,10 @@
-"""What can go from the cache: each entry that no process has leased and no unfinished run has used."""
+"""What can go from the cache: each entry that no process has leased, and no run needs."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from homespun.commands.cleaning_plan import LEFTOVER, CleaningPlan, Spare
+from homespun.commands.cleaning_received import received_entries
 from homespun.commands.cleaning_runs import is_abandoned
 from homespun.data.readers.hub import is_remote
 from homespun.runs.cache_needs import NEEDS, read_needs, record_of
@@ -18,10 +19,12 @@ DONE = ("finished", "moved aside")
 def plan_cache(plan: CleaningPlan) -> None:
     # The entries are listed first, so that the record of a run which starts meanwhile is not among them.
     found = {kind: list(entries(kind)) for kind in KINDS}
-    unfinished = _unfinished_runs(found[NEEDS])
-    needed: dict[Path, RunFolder] = {}
-    for folder in unfinished:
-        needed |= dict.fromkeys(_entries_needed(folder, found), folder)
+    needed: dict[Path, str] = {}  # each with the reason
+    for folder, record in _known_runs(found[NEEDS]):
+        if state_of(folder) not in DONE:
+            needed |= dict.fromkeys(_entries_needed(folder, record, found), f"{folder.path} has not finished")
+        if received := received_entries(folder):  # with the record, a `clean` in another folder finds the run again
+            needed |= dict.fromkeys([record, *received], f"{folder.path} needs it, and it came from another machine")
 
     for kind, paths in found.items():
         for path in paths:
@@ -29,23 +32,22 @@ def plan_cache(plan: CleaningPlan) -> None:
                 if is_abandoned(path):
                     plan.remove(Spare(path, LEFTOVER))
             elif path in needed:
-                plan.keep(path, f"{needed[path].path} has not finished")
+                plan.keep(path, needed[path])
                 for partial in filter(partial_target, path.glob(".*")):
                     plan.remove(Spare(partial, LEFTOVER, (path,), path / "lock"))
             else:
                 plan.remove(Spare(path, KINDS[kind], (path,), path / "lock" if path.is_dir() else None))
 
 
-def _unfinished_runs(records: Sequence[Path]) -> list[RunFolder]:
-    """Those under runs/, and those anywhere else that have used this cache."""
+def _known_runs(records: Sequence[Path]) -> list[tuple[RunFolder, Path]]:
+    """Those under runs/, and those anywhere else that have used this cache. Each with the path of its record."""
     folders = {need.run: RunFolder(need.run) for record in records for need in read_needs(record)}
     folders |= {folder.path.resolve(): folder for folder in folders_in()}
-    return [folder for folder in folders.values() if record_of(folder) and state_of(folder) not in DONE]
+    return [(folder, record) for folder in folders.values() if (record := record_of(folder))]
 
 
-def _entries_needed(folder: RunFolder, found: dict[str, list[Path]]) -> list[Path]:
-    record = record_of(folder)
-    if record and record.exists():
+def _entries_needed(folder: RunFolder, record: Path, found: dict[str, list[Path]]) -> list[Path]:
+    if record.exists():
         return [record, *(need.entry for need in read_needs(record))]
     # An earlier release kept no record. All else can be made again, but the hub may have moved on from the run's rows.
     try:

@@ -127,10 +127,14 @@ class Checkpoints:
         clear_partial(self.folder)
         for later_step, path in self.paths().items():
             if later_step > step:
-                aside = path.with_name(f"damaged-{path.name}")
-                if aside.exists():
-                    remove_folder(aside)
-                rename(path, aside)
+                self.set_aside(path)
+
+    def set_aside(self, path: Path) -> None:
+        """It is no longer a checkpoint of this run, and stays until `homespun clean`."""
+        aside = path.with_name(f"damaged-{path.name}")
+        if aside.exists():
+            remove_folder(aside)
+        rename(path, aside)
 
     def _prune(self) -> None:
         """Whatever is spared here is looked at again after the next save."""
