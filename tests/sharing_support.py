@@ -66,7 +66,7 @@ def first_machine(**settings):
 
 @contextlib.contextmanager
 def another_machine(home):
-    home = Path(home).absolute()
+    home = Path(home).resolve()
     if not home.exists():
         (home / "cache").mkdir(parents=True)
         for kind in SLOW_TO_MAKE:
