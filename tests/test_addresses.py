@@ -4,6 +4,7 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+from pydantic import TypeAdapter, ValidationError
 
 from homespun.cluster import addresses
 from homespun.cluster.addresses import Address, address_hint, listen_address, local_ip_towards, parse_address
@@ -69,3 +70,11 @@ def test_a_bad_address_names_its_setting(text):
 
 def test_a_joiner_listens_on_the_interface_that_leads_to_the_first_machine():
     assert local_ip_towards(Address("127.0.0.1", 29500)) == "127.0.0.1"
+
+
+@pytest.mark.parametrize("text", ['["127..1", 80]', '["127.0.0.1\\u001b[2J", 80]', '["127.0.0.1", 65536]'])
+def test_an_address_in_a_message_can_be_dialled_and_printed(text):
+    message = TypeAdapter(Address)
+    assert message.validate_json('["127.0.0.1", 80]', strict=True) == Address("127.0.0.1", 80)
+    with pytest.raises(ValidationError):
+        message.validate_json(text)

@@ -164,6 +164,7 @@ def test_neighbours_connect_directly_or_backwards_or_through_a_hub_that_does_not
     assert is_closed(ring[2][0])
 
 
+@pytest.mark.slow
 def test_neighbours_that_both_get_through_use_the_same_socket(stack):
     gateways = open_gateways(stack, 3)
     machines = [Machine(gateway.address, count) for gateway, count in zip(gateways, [0, 1, 1], strict=True)]
@@ -209,6 +210,7 @@ def test_calls_of_another_attempt_or_for_another_edge_are_refused(stack):
     assert tunnel.fault is None
 
 
+@pytest.mark.slow
 def test_a_neighbour_that_gives_up_before_the_ring_has_formed_is_a_fault(stack):
     gateways = open_gateways(stack, 2)
     hub, joiner = open_tunnels(stack, gateways, [Machine(gateway.address, 1) for gateway in gateways])

@@ -5,9 +5,10 @@ import platform
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import psutil
+from pydantic import Field
 
 from homespun.errors import InputError
 
@@ -23,8 +24,10 @@ VIRTUAL_NAMES = ("docker", "br-", "virbr", "vmnet", "vboxnet", "lxcbr", "lxdbr",
 
 
 class Address(NamedTuple):
-    ip: str
-    port: int
+    """The limits are checked in a message from another machine, since this one will dial the address and print it."""
+
+    ip: Annotated[str, Field(pattern=r"^[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*$", max_length=63)]
+    port: Annotated[int, Field(ge=0, lt=2**16)]
 
     def __str__(self) -> str:
         return f"{self.ip}:{self.port}"

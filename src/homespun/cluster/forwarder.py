@@ -17,7 +17,6 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
-from homespun.cluster.addresses import Address
 from homespun.cluster.code import Code
 from homespun.cluster.tls import tls_contexts
 
@@ -26,6 +25,7 @@ RECORD_BYTES = 2**14  # The most that one TLS record holds.
 RETRY_SECONDS = 0.05  # Between tries to connect to a worker that is still starting.
 DRAIN_SECONDS = 2.0  # For a worker's last bytes to leave, once the forwarder has been told to end.
 
+Address = tuple[str, int]  # Importing `addresses` would bring in pydantic, and slow the start of each attempt.
 Transform = Callable[[memoryview], bytes | memoryview]
 
 
@@ -180,7 +180,7 @@ def open_edge(orders: dict[str, Any]) -> list[tuple[socket.socket, socket.socket
     else:
         session = Session(contexts.server)
         session.handshake(link)
-        worker = connect_to_worker(Address(*orders["worker"]))
+        worker = connect_to_worker(tuple(orders["worker"]))
     worker.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return [(worker, link, session.encrypt), (link, worker, session.decrypt)]
 
