@@ -157,7 +157,9 @@ def _has_validated(folder: RunFolder, summary: _Summary) -> bool:
         val_loss = Checkpoint.open(folder.checkpoints.path(summary.step)).val_loss
     except InputError:
         return False
-    return repr(val_loss) == repr(summary.val_loss)  # NaN equals itself in this way.
+    if val_loss is None or summary.val_loss is None:
+        return False
+    return np.array_equal(val_loss, summary.val_loss, equal_nan=True)
 
 
 def _set_aside_other_histories(folder: RunFolder, newest: _Summary, best: _Summary | None) -> None:

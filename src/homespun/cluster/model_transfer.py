@@ -9,7 +9,7 @@ from homespun.errors import InputError
 from homespun.loading.model_folder import weight_files
 from homespun.loading.pretrained import Pretrained
 from homespun.loading.shared_models import CODE_FOLDER, LEGACY_TOKENIZER, Layout, SharedModel
-from homespun.loading.sources import open_received
+from homespun.loading.sources import as_configured, open_received
 from homespun.loading.stored_tensors import StoredTensors
 from homespun.loading.towers import RunWithTower
 from homespun.model.attention_code import trust
@@ -80,7 +80,7 @@ def fetch_model(shared: SharedModel, source: Source, trusted: bool) -> None:
 def open_shared(shared: SharedModel, trusted: bool) -> Pretrained:
     """The model that `fetch_model` has brought. This needs no network."""
     _require_trust(shared.code, trusted)
-    model = open_received(shared, trusted)
+    model = as_configured(open_received(shared, trusted), dict.fromkeys(shared.switches, True), trusted)
 
     # What counts is what the files hold, and not what was announced or what this machine has trusted before.
     for each in model.lineage:

@@ -77,25 +77,28 @@ def open_base(manifest: RunManifest, trusted: bool = False, folder: RunFolder | 
             raise InputError("its weights have changed.")
     except InputError as error:
         raise InputError(f"This run was fine-tuned from {name}, and needs that model as it was: {error}") from None
-    if manifest.config.get(TOWER):
+    return as_configured(model, manifest.config, trusted)
+
+
+def as_configured(model: Pretrained, config: HfConfig, trusted: bool) -> Pretrained:
+    """The model with its tower, or as a library computes it, if `config` says so."""
+    if config.get(TOWER):
         return with_tower(model)
-    return left_to_library(model, manifest, trusted) if manifest.config.get(LIBRARY) else model
+    return _left_to_library(model, config, trusted) if config.get(LIBRARY) else model
 
 
 def open_received(shared: SharedModel, trusted: bool) -> Pretrained:
-    """A model that came from another machine, under the name that it has there. No path that it names is followed."""
+    """A model that came from another machine, under the name that it has there."""
     folder = shared.find() or received_folder(shared.files)
     if shared.layout == "folder":
-        added_keys = {key: True for key in (LIBRARY, CAUSAL_LM) if key in shared.switches}
-        model = _open_folder(str(folder), None, trusted, added_keys)
+        model = _open_folder(str(folder), None, trusted)
     elif shared.layout == "run":
         model = _open_received_run(RunFolder(folder), shared, trusted)
     elif (folder / LEGACY_TOKENIZER).is_file():
         model = _open_legacy_run(LegacyRun(folder), "last")
     else:
         raise InputError(f"{shared.name} came without its tokenizer.")
-    model = replace(model, name=shared.name, version=shared.version, chat=shared.chat)
-    return with_tower(model) if TOWER in shared.switches else model
+    return replace(model, name=shared.name, version=shared.version, chat=shared.chat)
 
 
 def _open_received_run(folder: RunFolder, shared: SharedModel, trusted: bool) -> Pretrained:
@@ -104,24 +107,37 @@ def _open_received_run(folder: RunFolder, shared: SharedModel, trusted: bool) ->
         manifest = replace(manifest, config=manifest.config | {CODE: str(folder.path.resolve() / CODE_FOLDER)})
     if manifest.lora and not (shared.origin and shared.origin.as_base == manifest.base):
         raise InputError(f"{shared.name} came without the model that its adapters belong on.")
-    open_origin = partial(open_received, shared.origin, trusted) if shared.origin else None
+
+    def open_origin() -> Pretrained:
+        if shared.origin is None:  # a full fine-tune needs none to train, but an export looks for it
+            return open_base(manifest, trusted)
+        return as_configured(open_received(shared.origin, trusted), manifest.config, trusted)
+
     return _open_run(folder, str(shared.version), trusted, quiet=True, manifest=manifest, open_origin=open_origin)
 
 
 def library_keys(manifest: RunManifest) -> HfConfig:
     """What a model's config must add, for a library to compute it as it did for this run."""
-    return {key: True for key in (LIBRARY, CAUSAL_LM) if manifest.config.get(key)}
+    return _library_keys(manifest.config)
+
+
+def _library_keys(config: HfConfig) -> HfConfig:
+    return {key: True for key in (LIBRARY, CAUSAL_LM) if config.get(key)}
 
 
 def left_to_library(model: Pretrained, manifest: RunManifest, trusted: bool) -> Pretrained:
     """A published model as a library computes it, even if Homespun's decoder could. A run stays as it is."""
-    is_as_needed = model.model_spec.config.library and CAUSAL_LM not in manifest.config
+    return _left_to_library(model, manifest.config, trusted)
+
+
+def _left_to_library(model: Pretrained, config: HfConfig, trusted: bool) -> Pretrained:
+    is_as_needed = model.model_spec.config.library and CAUSAL_LM not in config
     if is_as_needed or RunFolder.find(model.path):
         return model
     if not model.has_local_weights:
-        return _open_folder(model.name, model.version, trusted, library_keys(manifest))
+        return _open_folder(model.name, model.version, trusted, _library_keys(config))
     # By its folder, since it may have come from another machine.
-    reopened = _open_folder(str(model.path), None, trusted, library_keys(manifest))
+    reopened = _open_folder(str(model.path), None, trusted, _library_keys(config))
     return replace(reopened, name=model.name, version=model.version)
 
 
@@ -248,8 +264,7 @@ def _open_run(
 ) -> Pretrained:
     """The last two replace the folder's own manifest, and the search for the base that it names."""
     manifest = manifest or folder.manifest()
-    if manifest.base and not open_origin:
-        open_origin = partial(open_base, manifest, trusted, folder)
+    open_origin = open_origin or partial(open_base, manifest, trusted, folder)
     require_trust(folder, manifest, trusted)
     checkpoint = pick_checkpoint(folder, which)
     if not quiet:
@@ -266,8 +281,8 @@ def _open_run(
         seq_len=manifest.settings["seq_len"],
         read_weights=partial(checkpoint.tensors, WEIGHTS),
         read_tokenizer=folder.tokenizer,
-        base=open_origin() if open_origin and model_spec.lora else None,
-        open_origin=open_origin,
+        base=open_origin() if model_spec.lora else None,
+        open_origin=open_origin if manifest.base else None,
         chat=answers_messages(folder),
         offload_limit=_offload_limit(checkpoint.state),
     )

@@ -1,0 +1,197 @@
+"""Machines that were apart end up with one history. Threads stand in for their processes."""
+
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+from test_supervisor import in_a_group
+
+from homespun.cluster import checkpoint_sync
+from homespun.cluster.checkpoint_sync import sync_checkpoint
+from homespun.errors import HomespunError
+from homespun.runs.checkpoints import OPTIMIZER, OUTER, STATE, WEIGHTS
+from homespun.runs.folder import RunFolder
+from homespun.runs.format import NewerFormat
+from homespun.runs.metrics import write_metrics
+from homespun.runs.state import TrainState
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(checkpoint_sync, "BLOCK_BYTES", 333)
+
+
+def machine(name, val_losses=(), rounding=0.0, finished=False, files=(WEIGHTS, OPTIMIZER)):
+    """A run folder that has taken a step and saved for each of `val_losses`. At a None, it did not validate."""
+    folder = RunFolder(Path(name))
+    folder.checkpoints.folder.mkdir(parents=True)
+    rows, state = [], TrainState()
+    for state.step, val_loss in enumerate(val_losses, 1):
+        rows.append({"step": state.step, "loss": 1.0})
+        if val_loss is not None:
+            state.validated, state.val_loss = state.step, val_loss
+            rows.append({"step": state.step, "val_loss": val_loss})
+        state.finished = finished and state.step == len(val_losses)
+        write_metrics(folder.metrics, rows)
+        folder.checkpoints.save(state, dict.fromkeys(files, "w"), lambda name: np.full(99, state.step + rounding))
+    return folder
+
+
+def sync(*folders):
+    return in_a_group(lambda group: sync_checkpoint(group, folders[group.rank], writes=True), len(folders))
+
+
+def contents(path):
+    return {str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+def history(folder):
+    last, best = folder.checkpoints.last(WEIGHTS, OPTIMIZER, OUTER), folder.checkpoints.best()
+    return contents(last.path), best and contents(best.path), folder.metrics.read_bytes()
+
+
+def damage(path):
+    path.write_bytes(path.read_bytes()[:-1] + b"\7")
+
+
+def test_a_machine_that_was_away_gets_the_newest_the_best_and_the_metrics(caplog):
+    stayed = machine("stayed", [5, 4, 1, 2, 3, 3], files=(WEIGHTS, OPTIMIZER, OUTER))
+    away, new = machine("away", [5, 4]), machine("new")
+    before = contents(stayed.path)
+    with caplog.at_level(logging.INFO, "homespun"):
+        assert [checkpoint.state.step for checkpoint in sync(away, stayed, new)] == [6] * 3
+    assert history(away) == history(new) == history(stayed)
+    assert new.checkpoints.best().state.step == 3
+    assert contents(stayed.path) == before
+    assert "Fetching the checkpoint of step 6 from another machine" in caplog.text
+    assert "Another machine is fetching the best checkpoint (step 3)" in caplog.text
+
+
+def test_machines_that_are_level_exchange_no_file(monkeypatch):
+    folders = [machine(name, [1, 2, 3]) for name in "ab"]
+    monkeypatch.setattr(checkpoint_sync, "_Transfer", None)
+    assert [checkpoint.path.parts[0] for checkpoint in sync(*folders)] == ["a", "b"]
+    assert sync(machine("c"), machine("d")) == [None, None]
+
+
+def test_of_two_copies_of_one_step_the_lower_ranks_wins():
+    first, second = machine("first", [1, 2, 3]), machine("second", [1, 2, 3], rounding=1e-6)
+    expected, own_best = history(first), history(second)[1]
+    sync(first, second)
+    assert history(second) == (expected[0], own_best, expected[2])  # They validated step 1 together.
+    assert history(first) == expected
+    assert list(second.checkpoints.folder.glob("damaged-*")) == []  # Each change of members would leave one.
+
+
+def test_a_validated_copy_wins():
+    stopped, validated = machine("stopped", [2, None]), machine("validated", [2, 1])
+    assert [checkpoint.val_loss for checkpoint in sync(stopped, validated)] == [1, 1]
+
+
+def test_a_best_checkpoint_of_another_history_is_set_aside():
+    winner, apart = machine("winner", [5, 3, 4, 4, 4]), machine("apart", [5, 2, 1], rounding=0.5)
+    sync(apart, winner)
+    assert history(apart) == history(winner)
+    assert (apart.checkpoints.folder / "damaged-step-0000003" / WEIGHTS).exists()
+
+
+def test_a_finished_run_stays_finished():
+    finished, further = machine("finished", [3, 2], finished=True), machine("further", [3, 2.5, 1, 1], rounding=0.5)
+    assert all(checkpoint.state.complete for checkpoint in sync(further, finished))
+    assert history(further) == history(finished)
+
+
+def test_a_damaged_checkpoint_is_replaced_and_does_not_win():
+    whole, damaged = machine("whole", [3, 2]), machine("damaged", [3, 2, 1])
+    damage(damaged.checkpoints.path(3) / OPTIMIZER)
+    damage(damaged.checkpoints.path(2) / WEIGHTS)
+    sync(damaged, whole)
+    assert history(damaged) == history(whole)
+
+    for step in (1, 2):
+        damage(whole.checkpoints.path(step) / WEIGHTS)
+    assert all("is damaged" in str(error) for error in sync(whole, machine("new")))
+
+
+def test_a_damaged_best_checkpoint_does_not_stop_the_run(caplog):
+    winner, away = machine("winner", [3, 1, 2, 2, 2]), machine("away", [3])
+    damage(winner.checkpoints.path(2) / WEIGHTS)
+    assert [checkpoint.state.step for checkpoint in sync(winner, away)] == [5, 5]
+    assert list(away.checkpoints.paths()) == [5, 1]
+    assert "goes on without it" in caplog.text
+
+
+def test_a_newer_format_is_not_taken_for_damage():
+    folder = machine("newer", [1])
+    (folder.checkpoints.path(1) / STATE).write_text('{"format_version": 99}')
+    assert isinstance(sync(folder)[0], NewerFormat)
+
+
+class Peer:
+    """A group of two, in which the other process says `holdings` and broadcasts the files of one folder."""
+
+    rank, size = 1, 2
+
+    def __init__(self, holdings, files=()):
+        self.holdings = holdings
+        self.unsent = b"".join(files)
+
+    def all_gather_json(self, value):
+        return json.loads(json.dumps([self.holdings, value]))
+
+    def all_gather(self, values):
+        return np.stack([values, values])
+
+    def broadcast(self, values, root):
+        if not self.unsent:
+            raise HomespunError("The peer is lost.")
+        block, self.unsent = self.unsent[: len(values)], self.unsent[len(values) :]
+        return np.frombuffer(block, np.uint8)
+
+    def barrier(self):
+        pass
+
+
+@pytest.mark.parametrize("fault", ["none", "weights", "state", "another step", "cut"])
+def test_nothing_is_replaced_until_what_arrived_has_been_verified(fault):
+    theirs, ours = machine("theirs", [3, 2, 1]), machine("ours", [3, 2, 1.5], rounding=0.5)
+    holdings = checkpoint_sync._look_at(theirs).model_dump()
+    path = theirs.checkpoints.path(2 if fault == "another step" else 3)
+    files = [(path / name).read_bytes() for name in (WEIGHTS, OPTIMIZER, STATE)] + [theirs.metrics.read_bytes()]
+    if fault == "weights":
+        files[0] = files[0][::-1]
+    elif fault == "state":
+        files[2] = b"[]".ljust(len(files[2]))
+    elif fault == "cut":
+        files.pop()
+
+    before = contents(ours.path)
+    if fault == "none":
+        sync_checkpoint(Peer(holdings, files), ours, writes=True)
+        assert history(ours) == history(theirs)
+        return
+    with pytest.raises(
+        HomespunError, match="lost" if fault == "cut" else "step 3 that another machine sent is damaged"
+    ):
+        sync_checkpoint(Peer(holdings, files), ours, writes=True)
+    assert contents(ours.path) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"step": "../x"}, "no run can have"),
+        ({"step": -1}, "no run can have"),
+        ({"state_bytes": 2**40}, "no run can have"),
+        ({"tensor_bytes": [1] * 4}, "no run can have"),
+        ({"tensor_bytes": [2**55, 0, 0]}, "Receiving the checkpoint needs"),
+    ],
+)
+def test_what_a_peer_announces_is_bounded(changes, message):
+    holdings = checkpoint_sync._look_at(machine("theirs", [1])).model_dump()
+    holdings["newest"] |= changes
+    with pytest.raises(HomespunError, match=message):
+        sync_checkpoint(Peer(holdings), machine("ours"), writes=True)
+    assert contents(Path("ours")) == {}
