@@ -15,7 +15,7 @@ from serving_support import client_of, serving, wait_until
 
 import homespun
 from homespun.serving import limits
-from homespun.serving.address import KEY_VARIABLE, url_of
+from homespun.serving.address import KEY_VARIABLE, listen, url_of
 from homespun.serving.guard import names_loopback
 
 KEY = "warp-and-weft"
@@ -245,6 +245,13 @@ def test_the_url_is_one_that_a_browser_opens(family, ip, url):
     assert url_of(listener) == url
 
 
+def test_small_writes_are_not_held_back():
+    with listen("127.0.0.1", 0, has_key=False) as listener, socket.create_connection(listener.getsockname()):
+        accepted, _ = listener.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
 def test_only_the_pages_own_files_are_served(server):
     script = call(server, "/plotly.min.js")
     assert script.headers["Content-Type"].startswith("text/javascript")
@@ -334,7 +341,8 @@ def test_a_stalled_client_is_dropped(monkeypatch, sent):
         monkeypatch.setattr(limits, "IDLE_SECONDS", 0.3)
         with connect(server) as stalled:
             stalled.sendall(sent)
-            assert call(server, "/api/runs").status == 200  # so the first one has been accepted too
+            with connect(server) as later, contextlib.suppress(ConnectionResetError):
+                assert later.recv(1) == b""  # so the first one has been accepted too
             wait_until(lambda: open_connections(server) == 0, seconds=20)
 
 

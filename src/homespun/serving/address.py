@@ -42,6 +42,8 @@ def listen(host: str, port: int, has_key: bool) -> socket.socket:
         if error.errno == errno.EADDRNOTAVAIL:
             raise InputError(f"host {host} is not an address of this machine. 0.0.0.0 means all of them.") from None
         raise InputError(f"Cannot listen at {host}, port {port}: {error.strerror}. Try another --port.") from None
+    # Connections inherit this, and send each token at once. asyncio sets it only on sockets that it has made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     if not is_loopback:
         log.warning(
             "Plain HTTP is not encrypted, so others on the network can read the key and the answers. "

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -101,8 +100,6 @@ class Connection(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         self.logger = connection_log
         super().connection_made(transport)
-        # Each token is sent at once. asyncio sets this only on the sockets that it has made itself.
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._restart_timer()
 
     def on_response_complete(self) -> None:
