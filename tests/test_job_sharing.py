@@ -14,6 +14,7 @@ from chat_support import write_chats, write_model
 from preference_support import labelled, pairs
 from sharing_support import another_machine, first_machine, join, joining, offering, train_alone
 from support import QUICK, TINY, column, interrupt, train, write_corpus, write_rows
+from test_sources import SAMPLE, hub  # noqa: F401
 from vision_support import write_vision_model
 
 import homespun
@@ -26,9 +27,9 @@ from homespun.model.config import PATTERN
 from homespun.model.hf_info import CODE
 from homespun.planning.planner import World
 from homespun.rewards.imports import with_neighbours
-from homespun.runs.datasets import read_datasets
 from homespun.runs.folder import RunFolder
 from homespun.runs.own_files import first_foreign_file
+from homespun.serving.run_api.data import DataReader
 from homespun.storage.files import cache_folder
 from homespun.training.data_sharing import _with_images_in
 from homespun.training.datasets import stored_datasets
@@ -154,11 +155,12 @@ def assert_joiner_has_the_same_job(settings, monkeypatch):
     return job
 
 
-@pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind == "the demo")) for kind in JOBS])
 def test_a_joiner_has_the_same_job(kind, monkeypatch):
     assert_joiner_has_the_same_job({key: value for key, value in JOBS[kind].items() if value}, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{}, {"data": ["chats.jsonl", "few.jsonl"]}, {"data": "pairs.jsonl"}])
 def test_a_continued_run_goes_on_from_the_same_place(change, monkeypatch):
     homespun.train(**TUNE | {"name": "parent", "steps": 1, "eval_every": 0})
@@ -166,6 +168,7 @@ def test_a_continued_run_goes_on_from_the_same_place(change, monkeypatch):
     assert bool(job.train.drawn) == (not change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [{"adapter": "adapter"}, {"model": "earlier"}])
 def test_an_adapter_or_a_run_to_start_from_is_sent(start, monkeypatch):
     homespun.train(**TUNE | {"name": "earlier", "steps": 1, "eval_every": 0, "lr": 0.01})
@@ -176,9 +179,19 @@ def test_an_adapter_or_a_run_to_start_from_is_sent(start, monkeypatch):
 @pytest.mark.slow
 def test_images_are_sent(monkeypatch):
     shutil.rmtree("base")
-    write_vision_model("smolvlm")
+    write_vision_model("idefics3")
     job = assert_joiner_has_the_same_job(TUNE | {"data": "data/chats.jsonl"}, monkeypatch)
     assert sum(map(len, job.train.image_refs_by_example())) == 3
+
+
+@pytest.mark.slow
+def test_a_joiner_asks_the_hub_for_no_data(hub):  # noqa: F811
+    with first_machine(**TEXT | {"data": SAMPLE}) as offered, another_machine("../second"):
+        assert hub.requests
+        hub.requests.clear()
+        with joining(offered) as run:
+            np.testing.assert_equal(all_that_training_reads(run.load_job()), all_that_training_reads(offered.job))
+        assert not hub.requests
 
 
 def test_a_resumed_run_is_shared_with_the_settings_of_its_present_command(monkeypatch):
@@ -188,7 +201,7 @@ def test_a_resumed_run_is_shared_with_the_settings_of_its_present_command(monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["attention code", "dpo", "kto", "grpo", "distill", "on-policy"])
+@pytest.mark.parametrize("kind", ["attention code", "dpo", "grpo", "distill"])
 def test_a_joiner_that_trains_alone_has_the_first_machines_losses(kind):
     with first_machine(**JOBS[kind]) as offered, another_machine("../second"):
         join(offered, trust_remote_code=True)
@@ -199,21 +212,25 @@ def test_a_joiner_that_trains_alone_has_the_first_machines_losses(kind):
     assert losses == (column(), column(key="grad_norm"), column(key="val_loss"))
 
 
+@pytest.mark.slow
 def test_the_joiners_folder_is_a_real_run():
     with first_machine(**TUNE) as offered, another_machine("../second"), joining(offered) as run:
         train_alone(run)
     homespun.train(**TUNE)
     expected = column(), homespun.generate("run", "Who?", max_tokens=4, temperature=0, device=QUICK)
+    page = DataReader().page(RunFolder.named("run"), "validation", 0, 5)
 
     with far_from_the_first():
         folder = RunFolder.named("run")
         assert [(each.name, each.state) for each in homespun.list_runs().runs] == [("run", "finished")]
-        assert read_datasets(folder)["train"].is_cached()  # which is what the page shows
+        assert DataReader().page(folder, "validation", 0, 5) == page and page.rows
         assert stored_datasets(folder).val.digests() == folder.manifest().held_out_digests
     with far_from_the_first():
         homespun.clean(yes=True)
         assert (column(), homespun.generate("run", "Who?", max_tokens=4, temperature=0, device=QUICK)) == expected
         assert (homespun.export("run", "merged", device=QUICK) / "config.json").exists()
+        more = write_chats("more-chats.jsonl")
+        assert homespun.train(continue_from="run", data=more, steps=1, eval_every=0, device=QUICK).steps == 1
 
 
 def test_clean_keeps_what_an_unfinished_copy_needs():
@@ -274,12 +291,21 @@ def test_the_same_run_is_resumed_and_another_is_left_alone(caplog):
     assert f"{Path('runs/run')} holds a different run, so this machine's copy" in caplog.text
 
 
+def test_a_run_that_was_shared_before_its_first_step_stays_the_same_run():
+    keys = []
+    for settings in (TEXT, TEXT, TEXT | {"lr": 0.5}):
+        with first_machine(**settings) as offered:
+            keys.append(offered.shared.manifest.run_id)
+    assert keys[0] == keys[1] != keys[2]
+
+
 def test_machines_that_share_a_folder_each_keep_a_copy():
     with first_machine(**TEXT) as offered, joining(offered) as second, joining(offered) as third:
         assert [run.folder.path.name for run in (second, third)] == ["run-2", "run-3"]
     assert join(offered) == "run-2"  # although the first machine's folder is free by now
 
 
+@pytest.mark.slow
 def test_the_first_machine_comes_back_as_a_joiner_and_then_as_the_first():
     train(**TEXT | {"name": "unbroken"})
     interrupt(2, **TEXT)

@@ -15,6 +15,7 @@ from homespun.storage.files import is_vacant
 log = logging.getLogger(__name__)
 
 CHOOSING_LOCK = ".joining"  # in runs/
+MAX_STEM_BYTES = 190  # so that with a number after it, it is still a valid name
 
 
 def choosing_lock() -> FileLock:
@@ -37,7 +38,8 @@ def vacant_folder(name: str) -> RunFolder:
     wanted = RunFolder(RUNS / name)
     if _is_free(wanted.path):
         return wanted
-    path = next(filter(_is_free, (RUNS / f"{name}-{number}" for number in itertools.count(2))))
+    stem = name.encode()[:MAX_STEM_BYTES].decode(errors="ignore")
+    path = next(filter(_is_free, (RUNS / f"{stem}-{number}" for number in itertools.count(2))))
     if wanted.is_being_trained():
         why = "is being trained by another process"
     else:

@@ -18,6 +18,7 @@ from homespun.rewards.functions import split_file_and_name
 from homespun.rewards.imports import with_neighbours
 from homespun.runs.cache_needs import record_needs
 from homespun.runs.checkpoints import FILES, PARENT, STATE
+from homespun.runs.dependents import PATH_SETTINGS
 from homespun.runs.folder import RunFolder
 from homespun.runs.manifest import RunManifest
 from homespun.settings.run_config import RunConfig
@@ -58,13 +59,14 @@ class SharedJob(BaseModel):
             return RunConfig.model_validate(sent | given | ({"name": own.name} if own.name else {}))
         except ValidationError as error:
             first = error.errors()[0]
-            raise InputError(f"The other machine sent a bad setting, {first['loc'][0]}: {first['msg']}.") from None
+            key = ".".join(map(str, first["loc"]))
+            raise InputError(f"The other machine sent a bad setting, {key}: {first['msg']}.") from None
 
     @property
     def must_match(self) -> dict[str, Any]:
-        """What is the same on all machines that hold this job, wherever each has it from."""
+        """What is the same on all machines that hold this job. Files count by their content, and not by their place."""
         contents = self.manifest.contents
-        values = self.settings_for(Settings()).model_dump(exclude={"name", "model", *OWN_SETTINGS, *contents})
+        values = self.settings_for(Settings()).model_dump(exclude={"name", *OWN_SETTINGS, *PATH_SETTINGS, *contents})
         values |= {f"the content of {key}": digest[:12] for key, digest in contents.items()}
         return {"the run": self.manifest.run_id} | values
 

@@ -69,8 +69,9 @@ class Run(ExitStack):
             self.has_claimed = True
             if self.folder.has_trained() and not overwrite:  # a run that never took a step has nothing to protect
                 self.resume()
-            elif (self.folder.path / REFERENCE).exists() and not overwrite:
-                with suppress(InputError):  # only the same run has a use for the reference
+            elif not overwrite and ((self.folder.path / REFERENCE).exists() or self.folder.manifest().run_id):
+                # Only the same run has a use for the reference, and for the steps that other machines may have taken.
+                with suppress(InputError):
                     self.resume()
         elif not is_vacant(self.folder.path) and not overwrite:
             raise InputError(
