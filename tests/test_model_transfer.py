@@ -133,9 +133,10 @@ def test_a_run_of_mlx_pretrain_goes(sender, has_bpe):
 def test_a_tower_goes_also_for_a_run_that_was_trained_without_it(sender):
     write_vision_model("gemma3")
     base = open_model("base")
+    manifest = manifest_on(base)
     send(sender, with_tower(base))
     with on_joiner():  # A run on text has the same base, without the tower.
-        assert open_base(manifest_on(base)).model_spec == base.model_spec
+        assert open_base(manifest).model_spec == base.model_spec
     tune(data=write_chats(), method="full", steps=1, eval_every=0)
     model = with_tower(open_model("run"))
     assert model.model_spec.tower
