@@ -4,7 +4,7 @@ import json
 import logging
 from pathlib import Path
 
-from homespun.cluster.transfer import SLOW_TO_HASH_BYTES, Offer, Source, differing_files
+from homespun.cluster.transfer import Offer, Source, differing_files
 from homespun.errors import InputError
 from homespun.loading.model_folder import weight_files
 from homespun.loading.pretrained import Pretrained
@@ -31,10 +31,6 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".pyc")
 
 def share_model(model: Pretrained, offer: Offer) -> SharedModel:
     """Offer the files that it takes to open the model, and no others. A hub model's weights are downloaded for this."""
-    weight_bytes = sum(path.stat().st_size for path in set(model.weights.paths.values()))
-    if weight_bytes >= SLOW_TO_HASH_BYTES:
-        log.info("Taking the checksums of %s, %s, for the other machines", model.name, size(weight_bytes))
-
     layout: Layout
     if isinstance(model.weights, StoredTensors):
         layout, files = "folder", _folder_files(model)
@@ -43,6 +39,7 @@ def share_model(model: Pretrained, offer: Offer) -> SharedModel:
     else:
         layout, files = "legacy run", _legacy_run_files(model)
 
+    shared_files = offer.add(files)  # This hashes the weights, and says so. The key then finds their digests.
     origin = model.weights.origin if isinstance(model.weights, RunWithTower) else model.base
     return SharedModel(
         name=model.name,
@@ -50,7 +47,7 @@ def share_model(model: Pretrained, offer: Offer) -> SharedModel:
         key=model.key,
         chat=model.chat,
         layout=layout,
-        files=offer.add(files),
+        files=shared_files,
         switches=[key for key in (TOWER, LIBRARY, CAUSAL_LM) if model.config.get(key)],
         own_code=_code_of(model),
         origin=share_model(origin, offer) if origin else None,

@@ -70,9 +70,11 @@ class Offer:
     def add(self, files: Mapping[str, Path | bytes]) -> SharedFiles:
         """`files` are by the names that the receiver will give them. They must not change while they are offered."""
         require_portable(files)
+        total_bytes = sum(map(_size_of, files.values()))
+        if total_bytes >= SLOW_TO_HASH_BYTES:
+            log.info("Taking the checksums of %s for the other machines", size(total_bytes))
         listing = {name: self._add_content(files[name]) for name in sorted(files)}
         digest, listing_bytes = self._add_content(LISTING.dump_json(listing))
-        total_bytes = sum(content.size for content in listing.values())
         return SharedFiles(digest=digest, listing_bytes=listing_bytes, count=len(listing), total_bytes=total_bytes)
 
     def serve(self, connection: Connection) -> None:
@@ -90,7 +92,7 @@ class Offer:
             content = content_of(file)
         else:
             file = file.absolute()
-            content = Content(file_digest(file), file.stat().st_size)
+            content = Content(file_digest(file), _size_of(file))
         self._offered[content.digest] = (file, content.size)
         return content
 
@@ -108,6 +110,13 @@ class Offer:
         except OSError as error:
             log.warning("Cannot send %s to another machine: %s.", file, error.strerror)
             yield b""
+
+
+def _size_of(file: Path | bytes) -> int:
+    try:
+        return len(file) if isinstance(file, bytes) else file.stat().st_size
+    except OSError as error:
+        raise InputError(f"Cannot read {file!s}, which the other machines need: {error.strerror}.") from None
 
 
 class Source:

@@ -118,10 +118,10 @@ def _open_received_run(folder: RunFolder, shared: SharedModel, trusted: bool) ->
 
 def library_keys(manifest: RunManifest) -> HfConfig:
     """What a model's config must add, for a library to compute it as it did for this run."""
-    return _library_keys(manifest.config)
+    return library_keys_in(manifest.config)
 
 
-def _library_keys(config: HfConfig) -> HfConfig:
+def library_keys_in(config: HfConfig) -> HfConfig:
     return {key: True for key in (LIBRARY, CAUSAL_LM) if config.get(key)}
 
 
@@ -135,9 +135,9 @@ def _left_to_library(model: Pretrained, config: HfConfig, trusted: bool) -> Pret
     if is_as_needed or RunFolder.find(model.path):
         return model
     if not model.has_local_weights:
-        return _open_folder(model.name, model.version, trusted, _library_keys(config))
+        return _open_folder(model.name, model.version, trusted, library_keys_in(config))
     # By its folder, since it may have come from another machine.
-    reopened = _open_folder(str(model.path), None, trusted, _library_keys(config))
+    reopened = _open_folder(str(model.path), None, trusted, library_keys_in(config))
     return replace(reopened, name=model.name, version=model.version)
 
 
