@@ -21,7 +21,7 @@ from homespun.cluster.model_transfer import fetch_model, open_shared, share_mode
 from homespun.cluster.transfer import Offer
 from homespun.errors import InputError
 from homespun.loading.shared_models import SharedModel
-from homespun.loading.sources import left_to_library, open_base, open_model
+from homespun.loading.sources import as_configured, open_base, open_model
 from homespun.loading.towers import with_tower
 from homespun.model.attention_code import is_trusted, trust
 from homespun.model.config import LIBRARY
@@ -114,6 +114,22 @@ def test_a_run_goes_with_its_lineage_and_a_joiners_run_stays_usable(sender, monk
         assert list(home.glob("cache/received*/*")) == []
 
 
+def test_clean_keeps_the_code_that_a_finished_run_names(sender):
+    train(steps=1, eval_every=0)
+    shutil.copytree("runs", "joiner/work/runs")
+    with on_joiner():
+        with using_cache():
+            sets = [sender.offer.add({name: b"pass"}) for name in ("loom.py", "0/mine.py", "unused.py")]
+            code, rewards, unused = (sender.source.fetch(files, "code").resolve() for files in sets)
+        run = RunFolder.named("run")
+        manifest = run.manifest()
+        manifest.config[CODE] = str(code)
+        manifest.settings["reward"] = ["exact", f"{rewards}/0/mine.py:score"]
+        run.write_manifest(manifest)
+        homespun.clean(yes=True)
+    assert (code.exists(), rewards.exists(), unused.exists()) == (True, True, False)
+
+
 def test_a_full_fine_tune_goes_without_its_base(sender):
     write_model()
     write_chats()
@@ -149,7 +165,7 @@ def test_a_tower_goes_also_for_a_run_that_was_trained_without_it(sender):
 def test_a_model_stays_with_the_library_that_computed_it(sender):
     write_model()
     manifest = manifest_on(open_model("base"), **{LIBRARY: True})
-    model = left_to_library(open_model("base"), manifest, trusted=False)
+    model = as_configured(open_model("base"), manifest.config, trusted=False)
     assert model.model_spec.config.library
     send(sender, model)
     shutil.rmtree("base")

@@ -109,12 +109,12 @@ def sync_checkpoint(group: ProcessGroup, folder: RunFolder, writes: bool) -> Che
     wanted_bytes = newest.total_bytes + by_rank[source].metrics_bytes if wants_newest else 0
     wanted_bytes += best.total_bytes if best and wants_best else 0
     require_space(wanted_bytes, folder.checkpoints.folder, "the checkpoint", "Free some space there.")
-    anyone_wants_newest, anyone_wants_best = group.all_gather(np.array([wants_newest, wants_best])).any(axis=0)
+    wishes = group.all_gather(np.array([wants_newest, wants_best]))  # (ranks, 2)
 
-    if anyone_wants_newest:
+    if wishes[:, 0].any():
         transfer = _Transfer(group, folder, source, wants_newest, speaks=writes)
         transfer.checkpoint(newest, f"the checkpoint of step {newest.step}", by_rank[source].metrics_bytes)
-    if best and anyone_wants_best:
+    if best and wishes[:, 1].any():
         try:
             transfer = _Transfer(group, folder, source, wants_best, speaks=writes)
             transfer.checkpoint(best, f"the best checkpoint (step {best.step})")

@@ -37,7 +37,7 @@ from homespun.settings.presets import PRESETS
 from homespun.storage import hub
 from homespun.storage.leases import Lease
 from homespun.storage.safetensors_io import TensorFiles
-from homespun.storage.shared_files import received_folder
+from homespun.storage.shared_files import received_folder, require_portable
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +103,7 @@ def open_received(shared: SharedModel, trusted: bool) -> Pretrained:
 
 def _open_received_run(folder: RunFolder, shared: SharedModel, trusted: bool) -> Pretrained:
     manifest = folder.manifest()
+    require_portable(manifest.tokenizer_files)  # they are opened by these names
     if CODE in manifest.config:
         manifest = replace(manifest, config=manifest.config | {CODE: str(folder.path.resolve() / CODE_FOLDER)})
     if manifest.lora and not (shared.origin and shared.origin.as_base == manifest.base):
