@@ -36,7 +36,7 @@ from homespun.diagnosis.reports import (
     examine_runs,
     review_roofline,
 )
-from homespun.display.terminal import printing_notices
+from homespun.display.terminal import print_notice, printing_notices
 from homespun.errors import InputError
 from homespun.exporters.report import ExportPath
 from homespun.hardware.devices import find_device, find_device_in_subprocess
@@ -56,7 +56,7 @@ from homespun.settings.requests import PlanRequest, PreviewRequest, SweepRequest
 from homespun.settings.signatures import show_settings, takes
 from homespun.storage.cache_use import using_cache
 from homespun.storage.files import new_folder, require_vacant
-from homespun.training.launch import Trained, run_training, summary
+from homespun.training.launch import Trained, Training, join_training, run_training, summary
 from homespun.training.lr_finder import Sweep, find_rate
 from homespun.training.resolve import run_name
 
@@ -66,6 +66,7 @@ if TYPE_CHECKING:
 PathLike = str | Path
 RunLike = PathLike | Trained  # a name, a folder, or what `train` returned
 OffloadSetting = Literal["auto", "on", "off"]
+OnRecord = Callable[[dict[str, Any]], None]
 
 DEFAULT_VOCAB_SIZE = 8192  # that of the small presets
 HUB_TOKENS_PER_ENTRY = 1000  # of the vocabulary: about the sample that training a BPE takes
@@ -78,27 +79,83 @@ def _locate(run: RunLike) -> PathLike:
 @takes(TrainRequest)
 @frees_memory
 def train(
-    *, progress: bool = False, on_record: Callable[[dict[str, Any]], None] | None = None, **settings: Any
+    *,
+    progress: bool = False,
+    on_record: OnRecord | None = None,
+    on_join_line: Callable[[str], None] | None = None,
+    **settings: Any,
 ) -> Trained:
     """Train a model to the end, resuming the run of this name if there is one.
 
     Ctrl-C, or interrupting a notebook's kernel, saves the run. The same call then continues it.
     """
+    with printing_notices() if progress else nullcontext():
+        events = run_training(read_settings(settings), on_join_line or print_notice)
+        return _follow(events, progress, on_record)
+
+
+@frees_memory
+def join(
+    address: str,
+    code: str | None = None,
+    *,
+    device: str | Sequence[str] | None = None,
+    name: str | None = None,
+    memory_limit: str | int | None = None,
+    precision: str | None = None,
+    micro_batch: int | None = None,
+    recompute: str | int | None = None,
+    offload: OffloadSetting | None = None,
+    compile: Literal["auto", "on", "off"] | None = None,
+    attention_block: int | None = None,
+    image_cache: str | int | None = None,
+    profile: bool = False,
+    force: bool = False,
+    trust_remote_code: bool = False,
+    progress: bool = False,
+    on_record: OnRecord | None = None,
+) -> Trained:
+    """Help to train the run that another machine has started with `machines`, and return this machine's copy of it.
+
+    `address` and `code` are those that it printed, and `code` defaults to $HOMESPUN_CODE. The other arguments are as in
+    `train`, and hold for this machine only.
+    """
+    own = {
+        "device": device,
+        "name": name,
+        "memory_limit": memory_limit,
+        "precision": precision,
+        "micro_batch": micro_batch,
+        "recompute": recompute,
+        "offload": offload,
+        "compile": compile,
+        "attention_block": attention_block,
+        "image_cache": image_cache,
+        "profile": profile,
+        "force": force,
+        "trust_remote_code": trust_remote_code,
+    }
+    with printing_notices() if progress else nullcontext():
+        return _follow(join_training(read_settings(own), address, code), progress, on_record)
+
+
+def _follow(events: Training, progress: bool, on_record: OnRecord | None) -> Trained:
     from homespun.display.progress import ProgressDisplay  # the rich package would slow every other command's start
 
-    with printing_notices() if progress else nullcontext():
-        given = read_settings(settings)
-        events = run_training(given)
-        # Closing the generator unlocks the run folder at once, even if `on_record` raises.
-        with closing(events), ProgressDisplay() as display:
-            for event in events:
-                if progress:
-                    display.update(event)
-                if on_record:
-                    on_record(dict(event.record))
-        folder = RunFolder(RUNS / run_name(given))
-        review_roofline(trace_of(folder.path.name, read_metrics(folder.health)))
-        return summary(folder)
+    # Closing the generator unlocks the run folder at once, even if `on_record` raises.
+    with closing(events), ProgressDisplay() as display:
+        while True:
+            try:
+                event = next(events)
+            except StopIteration as end:
+                folder: RunFolder = end.value
+                break
+            if progress:
+                display.update(event)
+            if on_record:
+                on_record(dict(event.record))
+    review_roofline(trace_of(folder.path.name, read_metrics(folder.health)))
+    return summary(folder)
 
 
 @overload

@@ -34,6 +34,14 @@ COMMANDS = {
             "homespun train --model 30m --data corpus.jsonl --minutes 60",
             "homespun train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl",
             "homespun train --continue-from my-run --data more.jsonl",
+            "homespun train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --machines 2",
+        ],
+    ),
+    "join": CommandHelp(
+        "Add this machine to a run that another has started with --machines.",
+        examples=[
+            "homespun join 192.168.1.5:29500 CODE",
+            "homespun join 192.168.1.5:29500 CODE --device cuda:0,cuda:1",
         ],
     ),
     "plan": CommandHelp(

@@ -52,12 +52,29 @@ def with_settings(common: Sequence[str]) -> Callable[[Command], Command]:
             panel = Group(title, sort_key=position)
             flags += [_setting_flag(name, panel) for name in names if name not in common]
         flags += [_mlx_lm_flag(name) for name in ALIASES]
-        # Cyclopts makes the flags from the function's signature and annotations.
-        command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-        command.__annotations__ = {flag.name: flag.annotation for flag in flags}
-        return command
+        return _with_parameters(command, flags)
 
     return decorate
+
+
+def with_only_settings(names: Sequence[str]) -> Callable[[Command], Command]:
+    """Replace a command's `**settings` with a flag for each of these settings."""
+
+    def decorate(command: Command) -> Command:
+        panel = Group("This machine's settings", sort_key=0)
+        parameters = inspect.signature(command, eval_str=True).parameters.values()
+        arguments = [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_ONLY]
+        flags = [_setting_flag(name, panel) for name in names]
+        return _with_parameters(command, [*arguments, *flags, *_own_flags(command, panel)])
+
+    return decorate
+
+
+def _with_parameters(command: Command, parameters: Sequence[inspect.Parameter]) -> Command:
+    """Cyclopts makes the flags from the function's signature and annotations."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 def _own_flags(command: Callable[..., None], group: Group) -> list[inspect.Parameter]:

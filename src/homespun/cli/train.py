@@ -27,6 +27,7 @@ COMMON_SETTINGS = (
     "lr",
     "device",
     "memory_limit",
+    "machines",
 )
 
 
@@ -34,10 +35,14 @@ COMMON_SETTINGS = (
 def train(*, json: Json = False, **settings: Any) -> None:
     """Pretrain or fine-tune a model. Running the same command again resumes the run."""
     result = homespun.train(progress=True, **settings)
-    if json:
+    print_trained(result, json, settings.get("device"))
+
+
+def print_trained(result: Trained, as_json: bool, device: str | None) -> None:
+    if as_json:
         print_json(result)
     else:
-        _print_summary(result, settings.get("device"))
+        _print_summary(result, device)
 
 
 def _print_summary(result: Trained, device: str | None) -> None:
@@ -60,7 +65,8 @@ def _print_summary(result: Trained, device: str | None) -> None:
     name = shlex.quote(result.name)
     print_result("\nWhat to try next:")
     if manifest.base:
-        data = " --data YOUR_TEST_ROWS" if manifest.val_examples == 0 else ""
+        has_held_out_rows = manifest.val_examples != 0 and not folder.joined.exists()  # a joiner has only tokens
+        data = "" if has_held_out_rows else " --data YOUR_TEST_ROWS"
         print_result(f"  homespun compare {name}{data}")
     if manifest.chat:
         print_result(f"  homespun generate --run {name}")

@@ -35,6 +35,9 @@ class PythonRequest(Request):
 class TrainRequest(PythonRequest):
     progress: bool = setting(False, "Show a progress bar, the validations, and notices and warnings.")
     on_record: Callable[[dict[str, Any]], None] | None = setting(None, "Called with each new row of metrics.jsonl.")
+    on_join_line: Callable[[str], None] | None = setting(
+        None, "With machines: called with the line for the other machines, which otherwise goes to standard error."
+    )
 
 
 class PlanRequest(PythonRequest):

@@ -76,8 +76,8 @@ REPORTING_SETTINGS = (
     "track",
     "wandb_project",
 )
-# Permissions that hold for one command only:
-PER_COMMAND_SETTINGS = ("overwrite", "force", "trust_remote_code")
+# Permissions that hold for one command only. So neither a run's config.yaml nor a run that continues it opens a port:
+PER_COMMAND_SETTINGS = ("overwrite", "force", "trust_remote_code", "machines", "listen")
 
 # The sections of `--help` and of the settings page. Each starts at the setting named here and ends at the next one.
 _FIRST_IN_SECTION = {
@@ -90,7 +90,7 @@ _FIRST_IN_SECTION = {
     "steps": "Length",
     "optimizer": "Optimizer",
     "device": "Machine",
-    "hosts": "Cluster",
+    "machines": "Cluster",
     "overwrite": "Run",
 }
 
@@ -430,8 +430,22 @@ class Settings(BaseModel):
     wandb_project: str = setting("homespun", "The Weights & Biases project, as PROJECT or ENTITY/PROJECT.")
 
     # Cluster
+    machines: int | None = setting(
+        None,
+        "Train on several machines: print a `homespun join` line for the others, and start when this many are ready, "
+        "counting this one. More may join later.",
+        ge=1,
+        le=256,
+    )
+    listen: str | None = setting(
+        None,
+        "The IP:PORT at which other machines join. The default is this machine's address on the local network, "
+        "and port 29500 if that is free.",
+    )
     hosts: CommaList = setting(
-        [], "Train on several machines (multi-node). Give the same IP:PORT,IP:PORT list on each of them."
+        [],
+        "Train on a fixed list of machines (multi-node), each with its own command and data. "
+        "Give the same IP:PORT,IP:PORT list on each of them.",
     )
     host_index: int | None = setting(None, "This machine's position in the list of hosts, counting from 0.", ge=0)
     sync_every: int = setting(
@@ -451,7 +465,9 @@ class Settings(BaseModel):
     # Run
     overwrite: bool = setting(False, "Start over instead of resuming. The old run is renamed, not deleted.")
     force: bool = setting(False, "Train even if the plan says that the run does not fit.")
-    trust_remote_code: bool = setting(False, "Allow the Python code that comes with the model to run.")
+    trust_remote_code: bool = setting(
+        False, "Allow the Python code that comes with the model, or with a run that this machine joins, to run."
+    )
 
     @field_validator("*", mode="before")
     @classmethod

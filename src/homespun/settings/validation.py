@@ -28,9 +28,24 @@ def validate_settings(
         raise InputError(f"{' and '.join(lengths)} each set the length of the run. Keep one.")
 
     try:
-        return Settings(**values)
+        settings = Settings(**values)
     except ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise InputError(f"{source(key)}{key} cannot be {values[key]!r:.80}: {reason}.") from None
+    _check_machines(settings)
+    return settings
+
+
+def _check_machines(settings: Settings) -> None:
+    if not settings.machines:
+        if settings.listen is not None:
+            raise InputError("listen is where other machines join. Add --machines N, the number of machines in all.")
+    elif settings.hosts or settings.host_index is not None:
+        raise InputError("machines and hosts are two ways to form a cluster. Leave out hosts and host_index.")
+    elif settings.shard:
+        raise InputError(
+            "shard cannot go with machines, any of which may leave, so that each needs the whole model. "
+            "To shard over several machines, use --hosts."
+        )

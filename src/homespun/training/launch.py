@@ -3,14 +3,17 @@
 import gc
 import logging
 import math
-from collections.abc import Generator
-from contextlib import closing
+import os
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from homespun.charts import draw_runs
+from homespun.cluster.addresses import parse_address
+from homespun.cluster.code import CODE_VARIABLE, Code
 from homespun.cluster.topology import find_topology
-from homespun.errors import HomespunError, Stopped
+from homespun.errors import HomespunError, InputError, Stopped
 from homespun.hardware.memory import release_heap
 from homespun.planning.budget import single_device
 from homespun.planning.claims import starting_run
@@ -23,6 +26,8 @@ from homespun.settings.schema import Settings
 from homespun.training.announce import announce_finished, announce_job
 from homespun.training.cluster_launch import train_on_cluster
 from homespun.training.events import StepEvent
+from homespun.training.job_service import OfferedJob
+from homespun.training.joining import ShowLine, train_as_first_machine, train_as_joiner
 from homespun.training.lr_finder import require_a_loss_to_sweep, sweep_rates
 from homespun.training.monitor import keep_awake
 from homespun.training.outcome import warn_if_worse, watched
@@ -36,6 +41,8 @@ from homespun.training.trackers import tracked
 log = logging.getLogger(__name__)
 
 WITHOUT_OVERWRITE = " Leave --overwrite out of that command, or the run starts over."
+
+Training = Generator[StepEvent, None, RunFolder]  # it returns the folder of the finished run
 
 
 @readable
@@ -69,20 +76,23 @@ class Trained:
         return str(self.path)
 
 
-def run_training(settings: Settings) -> Generator[StepEvent]:
+def run_training(settings: Settings, show_join_line: ShowLine) -> Training:
     """Train the run that these settings describe to its end, from wherever it is."""
     topology = find_topology(settings)
     folder = RunFolder(RUNS / run_name(settings))
-    if topology.alone:
+    code = Code.from_environment() if settings.machines or len(topology.hosts) > 1 else None
+    if settings.machines:
+        events = train_as_first_machine(settings, topology, code, show_join_line)
+    elif topology.alone:
         events = _train_on_one_device(settings, topology.devices[0])
     else:
-        events = train_on_cluster(settings, topology)
+        events = train_on_cluster(settings, topology, code)
     trackers = settings.track if topology.index == 0 else []  # every machine has the same metrics
 
     # Once a run that was started over has work of its own, repeating --overwrite would throw that work away.
     must_drop_overwrite = False
     try:
-        with starting_run(folder.path, len(topology.devices)), keep_awake(), closing(events):
+        with starting_run(folder.path, len(topology.devices)), keep_awake(), _code_hidden(code), closing(events):
             for event in tracked(watched(events, folder), trackers, folder, settings):
                 must_drop_overwrite = settings.overwrite
                 yield event
@@ -98,6 +108,45 @@ def run_training(settings: Settings) -> Generator[StepEvent]:
             error.args = (f"{error}{WITHOUT_OVERWRITE}",)
         raise
 
+    _report_outcome(folder)
+    return folder
+
+
+def join_training(settings: Settings, address: str, typed_code: str | None) -> Training:
+    """Take part in another machine's run until it ends. `settings` are only those of this machine."""
+    code = Code.from_environment() if typed_code is None else Code.parse(typed_code)
+    if code is None:
+        raise InputError(f"join needs the code that the first machine printed after its address, or {CODE_VARIABLE}.")
+    topology = find_topology(settings)
+    offered = OfferedJob(parse_address(address, "join"), code)
+    try:
+        with keep_awake(), _code_hidden(code):
+            # A printed code shows that the first machine has been listening. Scripts may start in any order.
+            offered.reach(wait=typed_code is None)
+            folder = yield from train_as_joiner(settings, topology, offered)
+    except Stopped:
+        log.info("Stopped. To join again, run the line that the first machine printed last.")
+        raise
+    except OSError as error:
+        message = f"This machine has left the run on a system error: {error}. Once that is fixed, it can join again."
+        raise HomespunError(message) from error
+
+    _report_outcome(folder)
+    return folder
+
+
+@contextmanager
+def _code_hidden(code: Code | None) -> Iterator[None]:
+    """Trackers, reward functions and child processes have no use for the code, and might record their environment."""
+    text = os.environ.pop(CODE_VARIABLE, None) if code else None
+    try:
+        yield
+    finally:
+        if text is not None:
+            os.environ[CODE_VARIABLE] = text
+
+
+def _report_outcome(folder: RunFolder) -> None:
     result = summary(folder)
     warn_if_worse(folder, result.val_loss, result.val_loss_before)
     gc.collect()  # free the model before the plotting library is imported

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import cast
 
 from homespun.backends.engine import Engine
@@ -10,15 +11,18 @@ from homespun.cluster.checkpoint_sync import sync_checkpoint
 from homespun.cluster.data_parallel import DataParallel, Fsdp
 from homespun.cluster.diloco import DiLoCo
 from homespun.cluster.load_balancing import LoadBalancer
-from homespun.cluster.parallel import Parallel
+from homespun.cluster.parallel import Parallel, SingleDevice
 from homespun.cluster.worker_ipc import WorkerChannel, serve
 from homespun.hardware.known_devices import rated_roofline
 from homespun.planning.planner import World, plan_run
+from homespun.runs.folder import RunFolder
 from homespun.settings.schema import Settings
 from homespun.storage.safetensors_io import Array
 from homespun.training.announce import announce_finished
 from homespun.training.cluster_launch import WorkerPayload
 from homespun.training.events import StepEvent
+from homespun.training.joined_run import JoinedRun
+from homespun.training.preflight import require_memory
 from homespun.training.run import Run
 from homespun.training.startup import open_trainer
 from homespun.training.teacher import Neighbours
@@ -47,21 +51,27 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
     writes = payload["writes"] and is_first_here
     group = channel.join()
 
-    run = Run(Settings(**payload["settings"]))
-    run.resume()
+    run = _open_run(payload)
     job = run.load_job()
     checkpoint = sync_checkpoint(group, run.folder, writes)
     if checkpoint and checkpoint.state.complete:
-        if is_first_here:
+        if is_first_here and (payload["joined"] or job.config.machines):  # it has just been handed on
+            log.info("The run is finished, and %s has the result.", run.folder.path)
+        elif is_first_here:
             announce_finished(run.folder)
         return
 
     world = World(group.size, uses_ring=assignment.transport == "ring", sharded=payload["shard"])
     resumed = checkpoint.state if checkpoint else None
     device = replace(assignment.device, disabled=payload["disabled"][assignment.local_rank])
-    [plan] = plan_run(job.workload, job.config, [device], world, resumed).devices
+    run_plan = plan_run(job.workload, job.config, [device], world, resumed)
+    if not job.config.force:  # the machines may be fewer than its supervisor planned for
+        require_memory(run.spec, run_plan)
+    [plan] = run_plan.devices
 
     def make_parallel(engine: Engine, saved: Mapping[str, Array]) -> Parallel:
+        if group.size == 1 and job.config.sync_every == 1:  # the other machines have left, or are yet to join
+            return SingleDevice(engine)
         if not is_first_here:
             for name in SAID_BY_ALL:
                 logging.getLogger(name).setLevel(logging.ERROR)
@@ -95,6 +105,15 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
     ) as trainer:
         yield from trainer.train()
     group.barrier()  # no process leaves while another is still saving
+
+
+def _open_run(payload: WorkerPayload) -> Run | JoinedRun:
+    settings = Settings(**payload["settings"])
+    if payload["joined"]:
+        return JoinedRun(RunFolder(Path(payload["joined"])), settings)
+    run = Run(settings)
+    run.resume()
+    return run
 
 
 if __name__ == "__main__":
