@@ -36,6 +36,7 @@ from homespun.training.datasets import stored_datasets
 from homespun.training.job_sharing import OWN_SETTINGS, SharedJob
 from homespun.training.joined_run import JoinedRun
 from homespun.training.preflight import require_room_to_join
+from homespun.training.run import Run
 
 TEXT = TINY | {"name": "run", "device": QUICK}
 TUNE = {"name": "run", "model": "base", "data": "chats.jsonl", "steps": 4, "batch_size": 3, "device": QUICK}
@@ -297,6 +298,16 @@ def test_a_run_that_was_shared_before_its_first_step_stays_the_same_run():
         with first_machine(**settings) as offered:
             keys.append(offered.shared.manifest.run_id)
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_shared_run_never_starts_from_other_weights_than_it_sent():
+    with first_machine(**TUNE, method="full") as offered:
+        write_model("other", change=lambda model: model.model.norm.weight.data.add_(1))
+        shutil.copytree("other", "base", dirs_exist_ok=True)
+        with pytest.raises(InputError, match="its weights have changed"):
+            Run(read_settings(TUNE | {"method": "full"})).resume()  # as one of the first machine's workers does
+    with first_machine(**TUNE, method="full") as again:
+        assert again.shared.manifest.run_id != offered.shared.manifest.run_id
 
 
 def test_machines_that_share_a_folder_each_keep_a_copy():

@@ -34,7 +34,9 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
     if manifest.settings["model"] == spec.config.model:
         stored = stored.replace(model=spec.config.model)
         # Adapters and a reference belong to the base as it was, and a hub model or a run may have moved on.
-        if manifest.lora or (stored.uses_reference and not manifest.parent):
+        # So do the first weights of a shared run, since each machine starts from those that it was sent.
+        starts_shared = manifest.run_id and manifest.base and not folder.checkpoints.paths()
+        if manifest.lora or ((stored.uses_reference or starts_shared) and not manifest.parent):
             base = open_base(manifest, spec.settings.trust_remote_code, folder)
     elif manifest.base and base and base.key == manifest.base["key"]:  # the same weights, in another folder
         stored = stored.replace(model=spec.config.model)
