@@ -193,6 +193,12 @@ def test_the_charts_and_figures_are_the_runs_own_numbers(tab):
     assert raw["x"][0] == column("plain", "tokens")[0]
     assert smooth["y"][:2] == pytest.approx([losses[0], (0.5 * losses[0] + losses[1]) / 1.5], rel=1e-5)
 
+    # The last validation ends after the last step, and must still be on the chart.
+    page.get_by_role("link", name="Time").click()
+    tab.until(lambda: tab.drawn()[0]["x"] != raw["x"])
+    axis_end = page.locator(".plot").first.evaluate("plot => plot.layout.xaxis.range[1]")
+    assert axis_end == tab.drawn()[-1]["x"][-1] > tab.drawn()[0]["x"][-1]
+
 
 def test_zooming_into_a_long_run_finds_the_step_of_a_spike(tab):
     page = tab.open("long", smoothing=0)
@@ -242,10 +248,10 @@ def test_several_runs_by_keyboard(tab):
     tab.tab_to(page.get_by_role("link", name="Settings"))
     page.keyboard.press("Enter")
     expect(page.get_by_role("row", name=re.compile("^steps")).get_by_role("cell")).to_have_text(["4", "40"])
-    expect(page.get_by_role("row", name=re.compile("^batch_size"))).to_have_count(0)
+    expect(page.get_by_role("row", name=re.compile("^batch_ ?size"))).to_have_count(0)
     tab.tab_to(page.get_by_role("link", name=re.compile("^All")))
     page.keyboard.press("Enter")
-    expect(page.get_by_role("row", name=re.compile("^batch_size")).get_by_role("cell")).to_have_text(["4", "4"])
+    expect(page.get_by_role("row", name=re.compile("^batch_ ?size")).get_by_role("cell")).to_have_text(["4", "4"])
 
     page.go_back()
     page.go_back()

@@ -1,6 +1,6 @@
 // A chart as plotly.js's traces and layout. It gets only numbers, because it would read tags in a name.
 
-const MOST_MARKERS = 40;
+const MOST_MARKERS = 25;
 
 /** The colors and the font are those of `element`, which also gives the size. */
 export function plotlyFigure(chart, element) {

@@ -167,9 +167,11 @@ function toolbar(axis, { field, zoom, isLog, smoothing }) {
       placeholder,
       onchange,
       "aria-label": label,
+      "aria-invalid": x !== null && !zoom && "true", // the range ends before it begins
     });
   };
-  const reset = { class: "button", href: href({ from: null, to: null }), "aria-disabled": !zoom && "true" };
+  const isReset = parameter("from") === null && parameter("to") === null;
+  const reset = { class: "button", href: href({ from: null, to: null }), "aria-disabled": isReset && "true" };
   const scales = [
     [null, "Linear"],
     ["1", "Log"],

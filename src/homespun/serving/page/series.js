@@ -33,7 +33,7 @@ export class RunSeries {
 
   /** How far the run has come, in steps, tokens or seconds. */
   end(field) {
-    return this.#timeline()?.[field].at(-1) ?? 0;
+    return Math.max(0, ...this.#allLines().map((line) => line[field].at(-1) ?? 0));
   }
 
   async #download(range, known, signal) {
@@ -42,15 +42,14 @@ export class RunSeries {
     return series instanceof Refusal ? null : (series ?? known); // the overview's figures give the reason
   }
 
-  /** The line with the most points. It says which step goes with a number of tokens or seconds. */
-  #timeline() {
-    const lines = this.whole?.charts.flatMap((chart) => chart.lines) ?? [];
-    return lines.sort((a, b) => b.steps.length - a.steps.length)[0];
+  #allLines() {
+    return this.whole?.charts.flatMap((chart) => chart.lines) ?? [];
   }
 
   /** Null if the whole series already has every step. */
   #stepsIn({ field, from, to }) {
-    const line = this.#timeline();
+    // Every step has a learning rate, so its line says which step goes with a number of tokens or seconds.
+    const line = this.#allLines().find((line) => line.key === "lr");
     if (!line?.low) return null;
     if (field === "steps") return { first: Math.max(0, Math.floor(from)), last: Math.max(1, Math.ceil(to)) };
     return {

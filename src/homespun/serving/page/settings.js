@@ -19,7 +19,7 @@ function content({ runs, settings }) {
     ["all", `All (${settings.length})`],
   ];
   const row = ({ key, values, given, differs }) => [
-    [h("code", {}, key), showsAll && differs && h("span", { class: "badge" }, "differs")],
+    [h("code", {}, breakable(key)), showsAll && differs && h("span", { class: "badge" }, "differs")],
     ...values.map((value, index) => cell(value, given[index])),
   ];
   const rows = (showsAll ? settings : notable).map(row);
@@ -30,6 +30,11 @@ function content({ runs, settings }) {
       ? h("section", { class: "card flush" }, table("Settings", ["Setting", ...runs.map(runName)], rows, "values"))
       : emptyState("Nothing to show", why),
   ];
+}
+
+/** A narrow column may break a name after its underscores. */
+function breakable(key) {
+  return key.split("_").map((word, index) => [index > 0 && ["_", h("wbr", {})], word]);
 }
 
 function cell(value, isGiven) {
