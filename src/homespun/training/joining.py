@@ -125,8 +125,9 @@ def _check_settings(settings: Settings, topology: Topology) -> None:
 
 
 def _member_devices(settings: Settings, topology: Topology) -> list[Device]:
-    require_mlx(MachineStatus.of_this_machine([]), "this machine")
-    return local_devices(settings, topology)
+    devices = local_devices(settings, topology)
+    require_mlx(MachineStatus.of_this_machine(devices), "this machine")
+    return devices
 
 
 def _world(devices: Sequence[Device], machines: int) -> World:
