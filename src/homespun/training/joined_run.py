@@ -105,7 +105,7 @@ def _require_trust(shared: SharedJob, settings: Settings) -> None:
             f"This run needs Python from the other machine to run here: {'; '.join(shared.code)}. "
             "If you trust it, join again with --trust-remote-code."
         )
-    if shared.attention_code:
+    if shared.attention_code:  # it runs only if it is marked as trusted, now and when `generate` opens the run
         trust(shared.attention_code)
 
 

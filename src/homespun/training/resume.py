@@ -7,7 +7,7 @@ from typing import Any
 
 from homespun.data.kinds import kind_named
 from homespun.errors import InputError
-from homespun.loading.sources import left_to_library, library_keys, open_base
+from homespun.loading.sources import as_configured, library_keys_in, open_base
 from homespun.model.config import LIBRARY, read_model_config
 from homespun.rewards.entries import is_python_function
 from homespun.runs.folder import RunFolder
@@ -63,9 +63,9 @@ def resumed_spec(spec: JobSpec, digests: Mapping[str, str], folder: RunFolder) -
     architecture = spec.architecture
     if manifest.config.get(LIBRARY):
         if base:
-            base = left_to_library(base, manifest, spec.settings.trust_remote_code)
+            base = as_configured(base, manifest.config, spec.settings.trust_remote_code)
         if architecture:
-            hf_config = architecture.hf_config | library_keys(manifest)
+            hf_config = architecture.hf_config | library_keys_in(manifest.config)
             architecture = replace(architecture, hf_config=hf_config, model_config=read_model_config(hf_config))
     parent = spec.parent.in_child(folder) if spec.parent else None
     return replace(
