@@ -345,10 +345,12 @@ def test_the_doctor_tests_two_devices_without_training():
 
 @slow
 @mlx
-def test_the_doctor_tests_two_hosts():
+def test_the_doctor_tests_two_hosts_through_the_tunnel(monkeypatch):
+    monkeypatch.setenv("HOMESPUN_CODE", "0123456789" * 4)
     options = ["--json", "--hosts", free_hosts(2), "--device", "mlx:cpu"]
     for process in [start("doctor", *options, "--host-index", index) for index in (0, 1)]:
-        stdout, _ = process.communicate(timeout=180)
+        stdout, stderr = process.communicate(timeout=180)
+        assert "neither authenticated nor encrypted" not in stderr
         link = json.loads(stdout)["cluster"]
         assert link["sum_is_right"]
         assert link["bytes_per_second"] > 1e6

@@ -129,6 +129,7 @@ def cluster(monkeypatch, caplog):
     poll_quickly(monkeypatch)
     caplog.set_level(logging.INFO, "homespun")
     monkeypatch.setattr("homespun.cluster.supervisor.WorkerProcess", StubWorker)
+    monkeypatch.setattr("homespun.cluster.member_supervisor.FRESH_SECONDS", 0)  # Before it says why it waits.
     monkeypatch.setattr("homespun.cluster.supervisor.Tunnel", stub_tunnel)
     monkeypatch.setattr("homespun.cluster.status.installed", lambda package: True)
     yield cluster
@@ -216,6 +217,7 @@ def test_a_stand_in_finishes_the_run_and_hands_it_over(pair, caplog):
     pair.wait_until_training("bc")
     pair.member("a", seed=4)
     assert "have gone on with another run: seed is 0" in str(pair.outcome("a"))
+    assert "Turned away the first machine, which is back with another run: seed is 4" in caplog.text
     pair.end_workers("bc", 0)
     assert pair.outcome("c") is None
     wait_for(lambda: f"the result is in {Path('b').resolve()}" in caplog.text)

@@ -8,7 +8,8 @@ from supervisor_support import CPU, Clock
 
 from homespun.cluster.addresses import Address
 from homespun.cluster.attempt import Attempt
-from homespun.cluster.membership import ABSENT_SECONDS, Member, Membership
+from homespun.cluster.member_status import Member
+from homespun.cluster.membership import ABSENT_SECONDS, Membership
 from homespun.cluster.watchdog import Watchdog
 from homespun.cluster.worker_ipc import EXIT_PEER_LOST
 
@@ -158,8 +159,10 @@ class Network:
             machine.worker.step, machine.worker.wait_seconds = step, 0.0
             if regroups or step % SAVE_EVERY == 0 or step == self.steps:
                 self.saved[machine.name] = step
+            if step == self.steps:
+                machine.membership.finish()
             if regroups or step == self.steps:
-                machine.end_attempt(finished=machine.me.finished or step == self.steps)
+                machine.end_attempt()
 
     def wait_for_peers(self, machine, lineup):
         """A worker learns that its peer has gone only if the ring had connected, and the network still works."""
@@ -303,6 +306,19 @@ def test_a_stand_in_stays_to_hand_over_the_result():
     assert network.saved["a"] == 30
 
 
+def test_a_hand_over_that_fails_is_tried_again():
+    network = Network(steps=30)
+    network.kill("a")
+    network.run(2 * SETTLE)
+    network.start("a")
+    network.step = lambda lineup: None  # The checkpoint is on its way.
+    assert network.run(5) == ["ab"]
+    network.kill("a")
+    del network.step
+    network.run(SETTLE)
+    assert network["b"].membership.lacking_the_result() == ["machine 1 (a:1)"]
+
+
 def test_a_machine_that_was_preparing_gets_the_result():
     network = Network("ab", steps=30)
     network.start("c")
@@ -349,6 +365,7 @@ def check_random_history(seed):
             network.start(name)
         network[name].asleep, network[name].has_network = False, True
     [group] = network.run(SETTLE)
+    assert not any(fault.suspects for machine in network.awake() for fault in machine.faults)  # No restart was used.
     assert group[0] == "a" and sorted(group) == list(names)
     assert min(network.saved.values()) >= newest
 

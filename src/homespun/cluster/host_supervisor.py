@@ -17,7 +17,7 @@ from homespun.cluster.code import CODE_VARIABLE, Code
 from homespun.cluster.gateway import Gateway
 from homespun.cluster.rendezvous import HostStatus, Rendezvous
 from homespun.cluster.status import FRESH_SECONDS, POST_SECONDS, STAGES, Stage, error_fields
-from homespun.cluster.supervisor import POLL_SECONDS, REJOIN_TIMEOUTS, WAITING_LOG_SECONDS, Supervisor
+from homespun.cluster.supervisor import POLL_SECONDS, REJOIN_TIMEOUTS, Supervisor
 from homespun.cluster.topology import Topology, require_mlx
 from homespun.cluster.watchdog import error_for_exit_status
 from homespun.errors import HomespunError, InputError, Stopped
@@ -27,6 +27,8 @@ from homespun.units import duration
 from homespun.version import __version__
 
 log = logging.getLogger(__name__)
+
+WAITING_LOG_SECONDS = 30  # Between the lines that say which hosts are still missing.
 
 
 class HostSupervisor(Supervisor):

@@ -8,7 +8,8 @@ from contextlib import closing, contextmanager
 from homespun.cluster.addresses import Address, interfaces
 from homespun.cluster.connection import LinkError, Refused, Rejected
 from homespun.cluster.gateway import Gateway
-from homespun.cluster.membership import ABSENT_SECONDS, MAX_MEMBERS, Member, Membership, Reply
+from homespun.cluster.member_status import MAX_MEMBERS, Member, Reply
+from homespun.cluster.membership import ABSENT_SECONDS, Membership
 from homespun.cluster.status import FRESH_SECONDS, MAX_STATUS_BYTES, POST_SECONDS
 from homespun.cluster.status_line import StatusLine, serve_statuses
 
@@ -76,15 +77,18 @@ class MemberCalls:
     def _followers_know(self, left_at: float) -> bool:
         with self.membership() as membership:
             callers = [member for member in membership.callers() if not member.left and member.age <= FRESH_SECONDS]
-        # One that is still running may need this machine to relay the end of the ring's last exchange.
-        return all(member.age < time.monotonic() - left_at and member.stage != "running" for member in callers)
+            attempt_id = membership.me.attempt_id
+        # One whose workers are still running may need this machine to relay the end of the ring's last exchange.
+        if any(member.stage == "running" and member.attempt_id == attempt_id for member in callers):
+            return False
+        return all(member.age < time.monotonic() - left_at for member in callers)
 
     def _answer(self, member: Member) -> Reply:
         with self.membership() as membership:
             return membership.answer(member)
 
     def _keep_ticking(self) -> None:
-        while not self._closed.is_set():
+        while True:
             has_network = self._gateway.address.ip.startswith("127.") or bool(interfaces())
             with self.membership() as membership:
                 membership.tick(has_network)
@@ -93,7 +97,8 @@ class MemberCalls:
             for address in addresses - set(self._callers):
                 self._callers[address] = threading.Thread(target=self._keep_calling, args=(address,), daemon=True)
                 self._callers[address].start()
-            self._closed.wait(2 * POST_SECONDS)
+            if self._closed.wait(2 * POST_SECONDS):
+                return
 
     def _keep_calling(self, address: Address) -> None:
         with closing(StatusLine(self._gateway, address, SERVICE)) as line:

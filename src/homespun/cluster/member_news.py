@@ -2,46 +2,46 @@
 
 import logging
 
-from homespun.cluster.connection import LinkError, Rejected
-from homespun.cluster.membership import ABSENT_SECONDS, FIRST, Member, Membership
+from homespun.cluster.connection import LinkError, Rejected, WrongCode
+from homespun.cluster.member_status import FIRST, Member
+from homespun.cluster.membership import ABSENT_SECONDS, Membership
 
 log = logging.getLogger(__name__)
 
 
-def count_of(count: int, one: str, several: str) -> str:
-    return f"{count} {one if count == 1 else several}"
-
-
 class MemberNews:
     def __init__(self) -> None:
-        self._here: set[str] = set()  # The nonces of the machines whose arrival has been told, and not their leaving.
-        self._seen: set[str] = set()
-        self._gone: set[str] = set()
+        # Machines, by nonce.
+        self._met: set[str] = set()
+        self._lost: set[str] = set()
         self._leader: str | None = None
-        self._about_first_address = ""
+        self._warnings: set[str] = set()
 
-    def report(self, membership: Membership) -> None:
-        me = membership.me
-        if me.finished:
+    def report(self, membership: Membership, first_error: LinkError | None) -> None:
+        """`first_error` is why the latest call to the first machine's address failed."""
+        self._report_wrong_first(membership, first_error)
+        if membership.me.finished:
             return
         self._report_leader(membership)
-        in_lineup = {member.nonce for member in membership.lineup.members} if membership.lineup else set()
         for member in membership.others():
             if member.left:
-                self._report_leaving(member)
+                self._report_leaving(member, membership.me)
             elif member.age <= ABSENT_SECONDS:
-                self._report_arrival(member, me)
-            elif member.nonce not in in_lineup and member.has_trained:
-                self._here.discard(member.nonce)
+                self._report_arrival(member, membership.me)
+            elif member.has_trained and not membership.in_lineup(member):
+                self._lost.add(member.nonce)
 
-    def report_first_address(self, membership: Membership, error: LinkError | None) -> None:
-        """Say why a command that was started again on the first machine is not joined."""
-        news = ""
-        if isinstance(error, Rejected):
-            news = f"Something answers at the first machine's address again, but it cannot be joined. {error}"
-        if news and news != self._about_first_address:
-            log.warning("%s", news)
-            self._about_first_address = news
+    def _report_wrong_first(self, membership: Membership, error: LinkError | None) -> None:
+        me = membership.me
+        if misfit := membership.misfit:
+            self._warn_once(f"Turned away the first machine, which is back with another run: {me.differences(misfit)}.")
+        elif isinstance(error, WrongCode) and me.has_trained:
+            self._warn_once(
+                "The first machine is back with a new code. To train together again, press Ctrl-C here and run the "
+                "line that it printed. No step is lost."
+            )
+        elif isinstance(error, Rejected) and me.has_trained:
+            self._warn_once(f"The first machine cannot be joined again. {error}")
 
     def _report_leader(self, membership: Membership) -> None:
         me, leader = membership.me, membership.leader
@@ -49,7 +49,7 @@ class MemberNews:
             return
         if leader.number != FIRST and me.leads:
             log.warning(
-                f"This machine stands in for the first until that is back. To add a machine meanwhile, run "
+                "This machine stands in for the first until that is back. To add a machine meanwhile, run "
                 f"`homespun join {me.gateway}` there, with the same code."
             )
         elif leader.number != FIRST:
@@ -59,20 +59,24 @@ class MemberNews:
         self._leader = leader.nonce
 
     def _report_arrival(self, member: Member, me: Member) -> None:
-        if member.nonce in self._here or member.number is None or me.number is None:
+        if member.number is None or me.number is None:
             return
-        if member.nonce in self._seen and member.nonce != me.leader:
-            log.info("%s is back.", member.name.capitalize())
-        elif member.nonce not in self._seen and member.seniority > me.seniority:
+        if member.nonce not in self._met and member.seniority > me.seniority:
             log.info("%s has joined, with %s.", member.name.capitalize(), ", ".join(member.devices))
-        self._here.add(member.nonce)
-        self._seen.add(member.nonce)
+        elif member.nonce in self._lost and member.number != FIRST:
+            log.info("%s is back.", member.name.capitalize())
+        self._met.add(member.nonce)
+        self._lost.discard(member.nonce)
 
-    def _report_leaving(self, member: Member) -> None:
-        if member.nonce in self._gone:
-            return
-        self._gone.add(member.nonce)
-        if member.error:
-            log.warning("%s has left: %s", member.name.capitalize(), member.error)
-        elif member.number != FIRST and not member.finished:
+    def _report_leaving(self, member: Member, me: Member) -> None:
+        # A leader also tells of one that came and went between two looks.
+        if member.error and (member.nonce in self._met or me.leads):
+            self._warn_once(f"{member.name.capitalize()} has left: {member.error}")
+        elif member.nonce in self._met and member.number != FIRST and not member.finished:
             log.info("%s has left.", member.name.capitalize())
+        self._met.discard(member.nonce)
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning("%s", text)

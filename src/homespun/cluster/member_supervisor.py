@@ -1,5 +1,6 @@
 """The supervisor of a machine in a cluster whose members come and go: that of `--machines` and `homespun join`."""
 
+import json
 import logging
 import signal
 import socket
@@ -13,10 +14,11 @@ from homespun.cluster.attempt import Attempt, Ending
 from homespun.cluster.connection import Rejected
 from homespun.cluster.gateway import Gateway
 from homespun.cluster.member_calls import ClockWithSleep, MemberCalls
-from homespun.cluster.member_news import MemberNews, count_of
-from homespun.cluster.membership import Lineup, Member, Membership
-from homespun.cluster.status import error_fields
-from homespun.cluster.supervisor import POLL_SECONDS, REJOIN_TIMEOUTS, WAITING_LOG_SECONDS, Supervisor
+from homespun.cluster.member_news import MemberNews
+from homespun.cluster.member_status import FIRST, Lineup, Member
+from homespun.cluster.membership import Membership
+from homespun.cluster.status import FRESH_SECONDS, error_fields
+from homespun.cluster.supervisor import POLL_SECONDS, REJOIN_TIMEOUTS, Supervisor
 from homespun.cluster.topology import require_mlx
 from homespun.cluster.watchdog import error_for_exit_status
 from homespun.errors import HomespunError, InputError, Stopped
@@ -53,26 +55,28 @@ class MemberSupervisor(Supervisor):
         self._calls = MemberCalls(gateway, Membership(me, first, machines, timeout, ClockWithSleep()))
 
     def prepared(self, must_match: Mapping[str, Any], folder: Path) -> None:
-        """Say what this machine will train, and where. Only machines that agree in `must_match` train together."""
+        """Say what this machine will train, and where. Only machines with the same `must_match` train together."""
+        assert must_match  # An empty one stands for a machine that is still preparing.
         self._folder = folder
         with self._calls.membership() as membership:
             membership.update(
-                must_match={"the command": "train"} | {key: _brief(value) for key, value in must_match.items()},
+                must_match={key: _brief(value) for key, value in must_match.items()},
                 place=fingerprint(socket.gethostname(), str(folder.resolve())),
             )
 
     def _next_attempt(self) -> Attempt | None:
         with self._calls.membership() as membership:
             membership.get_ready()
-        start = time.monotonic()
-        next_log = 2.0
+        limit = REJOIN_TIMEOUTS * self.timeout
+        start = last_in_touch = time.monotonic()
+        said: set[str] = set()
         while True:
             stop_signal = self._leaving_signal()
-            waited = time.monotonic() - start
-            is_overdue = waited > REJOIN_TIMEOUTS * self.timeout
+            now = time.monotonic()
             with self._calls.membership() as membership:
-                self._news.report(membership)
-                if membership.me.finished and (stop_signal or is_overdue or not membership.lacking_the_result()):
+                self._report_news(membership)
+                has_waited_enough = stop_signal or now - start > limit
+                if membership.me.finished and (has_waited_enough or not membership.lacking_the_result()):
                     return None
                 if stop_signal:
                     raise self._stopped(stop_signal)
@@ -80,22 +84,23 @@ class MemberSupervisor(Supervisor):
                 if lineup := membership.begin_attempt():
                     return self._attempt(lineup, membership.me)
 
-                is_cut_off = membership.was_away or membership.leader is None
-                if is_cut_off and is_overdue:
+                if not membership.is_cut_off:
+                    last_in_touch = now
+                elif now - last_in_touch > limit:
                     raise HomespunError(
-                        f"No other machine has answered for {duration(waited)}.{self._why_unreachable(membership)} "
-                        "The same command resumes the run."
+                        f"The other machines did not answer within {duration(limit)}."
+                        f"{self._why_unreachable(membership)} The same command resumes the run."
                     )
-                if waited > next_log:
-                    next_log += WAITING_LOG_SECONDS
-                    log.info("%s", self._waiting_message(membership, is_cut_off))
+                message = self._waiting_message(membership)
+            if now - start > FRESH_SECONDS and message not in said:
+                said.add(message)
+                log.info("%s", message)
             time.sleep(POLL_SECONDS)
 
     def _exchange_statuses(self, wait_seconds: dict[str, float | None]) -> list[Member | None]:
         with self._calls.membership() as membership:
             membership.update(wait_seconds=wait_seconds)
-            self._news.report(membership)
-            self._news.report_first_address(membership, self._calls.error(membership.first_address))
+            self._report_news(membership)
             return membership.lineup_statuses()
 
     def _stop_request(self) -> int:
@@ -108,23 +113,25 @@ class MemberSupervisor(Supervisor):
         fault = ending.fault
         stop_signal = self._leaving_signal()
         with self._calls.membership() as membership:
-            membership.update(fault=fault, finished=membership.me.finished or ending == Ending())
-            was_away = membership.was_away
-            if membership.me.finished and stop_signal:
-                return
-        if stop_signal:
+            membership.update(fault=fault)
+            if ending == Ending():
+                membership.finish()
+            has_finished = membership.me.finished
+            was_just_away = membership.seconds_since_away < self.timeout and len(attempt.machines) > 1
+        if stop_signal and not has_finished:
             raise self._stopped(stop_signal)
-        if fault is None:
+        if fault is None or stop_signal:
             return
 
-        # When it is not known whose fault it is, it is the others that give up, and the leader goes on alone.
-        is_mine = fault.suspects == (attempt.index,) or (attempt.index in fault.suspects and attempt.index > 0)
-        if was_away:
-            log.warning("This machine was asleep or off the network, and has lost the others.")
-        elif is_mine:
+        if fault.suspects == (attempt.index,):
+            self._use_a_restart(fault)
+        elif was_just_away:  # Then it only looks as if the others had gone.
+            log.warning("This machine was asleep or off the network. It joins the others again when it can.")
+        elif attempt.index in fault.suspects and attempt.index > 0:
+            # It is not known whose fault it is. If it keeps happening, the others give up and the leader goes on alone.
             self._use_a_restart(fault)
         else:
-            log.warning("%s. Going on from the last checkpoint.", fault.reason[0].upper() + fault.reason[1:])
+            log.warning("%s%s. Going on from the last checkpoint.", fault.reason[:1].upper(), fault.reason[1:])
 
     def _leave(self, error: BaseException | None) -> None:
         with self._calls.membership() as membership:
@@ -151,18 +158,14 @@ class MemberSupervisor(Supervisor):
     def _raise_if_turned_away(self, membership: Membership) -> None:
         me = membership.me
         if rival := membership.rival():
-            differences = "; ".join(
-                f"{key} is {rival.must_match.get(key)} on {rival.name} and {me.must_match.get(key)} here"
-                for key in rival.must_match | me.must_match
-                if rival.must_match.get(key) != me.must_match.get(key)
-            )
+            differences = me.differences(rival)
             if me.leads:
                 advice = "Repeat the command that began their run, or stop them, or use another code."
                 raise InputError(f"Machines with this code have gone on with another run: {differences}. {advice}")
             raise InputError(f"This machine cannot join, since it would train another run: {differences}.")
 
-        # Until some machine has trained, none can stand in for the first.
-        if any(member.has_trained for member in (me, *membership.others())):
+        # Until a joiner has trained, there is none that could stand in for the first machine.
+        if any(member.has_trained and member.number != FIRST for member in (me, *membership.others())):
             return
         first = membership.first_left
         if first and first.error:
@@ -173,13 +176,19 @@ class MemberSupervisor(Supervisor):
 
     def _attempt(self, lineup: Lineup, me: Member) -> Attempt:
         members = lineup.members
-        processes = count_of(sum(len(member.devices) for member in members), "process", "processes")
+        processes = sum(len(member.devices) for member in members)
         if not me.finished:
-            log.info("Cluster: %s on %s.", processes, count_of(len(members), "machine", "machines"))
+            log.info(
+                f"Cluster: {processes} {'process' if processes == 1 else 'processes'} "
+                f"on {len(members)} {'machine' if len(members) == 1 else 'machines'}."
+            )
         index = [member.nonce for member in members].index(me.nonce)
         return Attempt(lineup.id, members, [member.name for member in members], index)
 
-    def _waiting_message(self, membership: Membership, is_cut_off: bool) -> str:
+    def _report_news(self, membership: Membership) -> None:
+        self._news.report(membership, self._calls.error(membership.first_address))
+
+    def _waiting_message(self, membership: Membership) -> str:
         me = membership.me
         if me.finished:
             names = ", ".join(membership.lacking_the_result())
@@ -187,7 +196,7 @@ class MemberSupervisor(Supervisor):
                 f"The run is finished, and the result is in {self._folder.resolve()}. Waiting up to "
                 f"{duration(REJOIN_TIMEOUTS * self.timeout)} to hand it to {names}. Ctrl-C ends the wait."
             )
-        if is_cut_off:
+        if membership.is_cut_off:
             return f"Waiting for the other machines to answer.{self._why_unreachable(membership)}"
         if me.leads and not me.has_trained:
             ready = 1 + len(membership.ready_followers())
@@ -201,7 +210,8 @@ class MemberSupervisor(Supervisor):
 
 
 def _brief(value: Any) -> str:
-    text = str(list(value) if isinstance(value, tuple) else value).encode(errors="replace").decode()
+    """A value as short text, which is the same for a tuple and for the list that it has travelled as."""
+    text = json.dumps(value, sort_keys=True, default=str)
     if len(text) <= MAX_VALUE_CHARACTERS:
         return text
-    return f"{text[: MAX_VALUE_CHARACTERS - 20]}... ({fingerprint(value)[:12]})"
+    return f"{text[: MAX_VALUE_CHARACTERS - 20]}... ({fingerprint(text)[:12]})"

@@ -14,58 +14,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Field
-
 from homespun.cluster.addresses import Address
-from homespun.cluster.status import FRESH_SECONDS, MachineStatus
+from homespun.cluster.member_status import FIRST, MAX_MEMBERS, Lineup, Member, Reply
+from homespun.cluster.status import FRESH_SECONDS
 
-FIRST = 1  # The first machine's number.
-MAX_MEMBERS = 256
 # Between attempts, a machine that has been silent for this long is not waited for. If it is alive, it just joins again.
 ABSENT_SECONDS = 2 * FRESH_SECONDS
-
-
-class Member(MachineStatus):
-    gateway: Address
-    number: int | None = None  # In the order of joining. The first leader that hears from a machine gives it one.
-    leader: str | None = None  # The nonce of the machine that it follows, which is its own while it leads.
-    # What it trains. Empty while it prepares, and in the copies that a leader passes on.
-    must_match: dict[str, str] = Field(default_factory=dict)
-    place: str = ""  # Stands for its run folder, and stays the same when its command is started again.
-    finished: bool = False  # Whether that folder holds the finished run.
-    stop_signal: int = 0  # A signal that is making it leave.
-
-    @property
-    def name(self) -> str:
-        return f"machine {self.number} ({self.gateway})"
-
-    @property
-    def leads(self) -> bool:
-        return self.leader == self.nonce and not self.left
-
-    @property
-    def seniority(self) -> tuple[float, str]:
-        """The lowest is the most senior. Leaders that were cut off from each other may have given out one number."""
-        return self.number or math.inf, self.nonce
-
-
-class Lineup(BaseModel):
-    """The machines of one attempt in rank order, which begins with the leader, as they were when it began."""
-
-    id: str
-    members: list[Member] = Field(min_length=1, max_length=MAX_MEMBERS + 1)
-
-    def includes(self, member: Member) -> bool:
-        return any((other.nonce, other.ready_id) == (member.nonce, member.ready_id) for other in self.members)
-
-
-class Reply(BaseModel):
-    sender: Member
-    members: list[Member] = Field(max_length=MAX_MEMBERS)  # Those that have been posting to the sender.
-    lineup: Lineup | None
-    # For a machine that joins a stand-in, and so has never met the first machine.
-    first_address: Address | None
-    first_place: str
 
 
 class _Post(NamedTuple):
@@ -90,7 +44,9 @@ class Membership:
         self.lineup: Lineup | None = None  # Of this machine's latest attempt.
         self.first_address: Address | None = None
         self.first_left: Member | None = None  # The first machine's status, once it has said that it is leaving.
+        self.misfit: Member | None = None  # The first machine's status, if it has come back with another run.
         self._first_place = ""
+        self._finished_places: set[str] = set()
         self._entry = entry
         self._timeout = timeout
         self._clock = clock
@@ -109,6 +65,12 @@ class Membership:
     def get_ready(self) -> None:
         self._times_ready += 1
         self.update(stage="ready", ready_id=str(self._times_ready), wait_seconds={})
+
+    def finish(self) -> None:
+        """The present attempt has reached the end of the run."""
+        assert self.lineup
+        self._finished_places |= {member.place for member in self.lineup.members}
+        self.update(finished=True)
 
     # The calls.
 
@@ -149,6 +111,8 @@ class Membership:
         """Take the reply of the machine at `address`."""
         sender = reply.sender
         answer = self._answers[address] = _Answer(reply, self._clock(), address)
+        if sender.number == FIRST:
+            self.misfit = sender if sender.must_match and not self._may_follow(sender) else None
         if not self._may_follow(sender):
             return
         self._last_contact = answer.time
@@ -166,6 +130,8 @@ class Membership:
     def forget(self, address: Address) -> None:
         """Nothing listens at this address any more."""
         self._known.pop(address, None)
+        if address == self.first_address:
+            self.misfit = None
 
     def tick(self, has_network: bool = True) -> None:
         """Call this often, and before asking anything. A long gap between calls means that the machine slept."""
@@ -173,9 +139,11 @@ class Membership:
         if now - self._last_tick > ABSENT_SECONDS or not has_network:
             self._last_away = self._last_led = now
         self._last_tick = now
-        silence_limit = self._timeout + ABSENT_SECONDS
-        if self.me.stage != "running" or len(self._posts) == MAX_MEMBERS:
-            self._posts = {nonce: post for nonce, post in self._posts.items() if now - post.time < silence_limit}
+        self._posts = {
+            nonce: post
+            for nonce, post in self._posts.items()
+            if now - post.time < self._timeout + ABSENT_SECONDS or self.in_lineup(post.member)
+        }
         # An attempt is watched through the leader that began it, so a machine changes leaders only between attempts.
         if self._entry and self.me.stage != "running" and not self.me.left:
             self._choose_leader()
@@ -196,6 +164,14 @@ class Membership:
         had_company = self.lineup is not None and len(self.lineup.members) > 1
         return had_company and self._last_away > self._last_contact
 
+    @property
+    def is_cut_off(self) -> bool:
+        return self.was_away or self.leader is None
+
+    @property
+    def seconds_since_away(self) -> float:
+        return self._clock() - self._last_away
+
     def others(self) -> list[Member]:
         """The other machines as they were last heard of, including those that have lately left or fallen silent."""
         if self.me.leads or self._board is None:
@@ -204,7 +180,8 @@ class Membership:
         return [member.older(held) for member in (reply.sender, *reply.members) if member.nonce != self.me.nonce]
 
     def present(self) -> list[Member]:
-        return [member for member in self.others() if not member.left and member.age <= ABSENT_SECONDS]
+        staying = [member for member in self.others() if not (member.left or member.error)]
+        return [member for member in staying if member.age <= ABSENT_SECONDS]
 
     def rival(self) -> Member | None:
         """A machine that trains something else and, unlike this one, is established. Then this one has to leave."""
@@ -246,8 +223,10 @@ class Membership:
         leader = self.lineup.members[0]
         if any(answer.reply.sender.seniority < leader.seniority for answer in self._leaders()):
             return True
-        in_lineup = {member.nonce for member in self.lineup.members}
-        return self.me.leads and any(member.nonce not in in_lineup for member in self.ready_followers())
+        return self.me.leads and not all(map(self.in_lineup, self.ready_followers()))
+
+    def in_lineup(self, member: Member) -> bool:
+        return self.lineup is not None and any(other.nonce == member.nonce for other in self.lineup.members)
 
     def ready_followers(self) -> list[Member]:
         return [
@@ -258,18 +237,18 @@ class Membership:
 
     def lacking_the_result(self) -> list[str]:
         """Once this machine has finished, the names of the machines that it should stay for."""
-        assert self.lineup
-        finished_too = {member.place for member in self.lineup.members}
         leader = self.leader
         if leader and not self.me.leads:
-            return [] if leader.finished or leader.place in finished_too else [leader.name]
+            return [] if leader.finished or leader.place in self._finished_places else [leader.name]
         names = [member.name for member in self.present() if not member.finished] if self.me.leads else []
-        if self.first_address and self._first_place not in finished_too:
+        if self.first_address and self._first_place not in self._finished_places:
             names.append(f"machine {FIRST} ({self.first_address})")
         return names
 
     def _new_lineup(self) -> Lineup | None:
-        if self.was_away or self._clock() - self._last_away < FRESH_SECONDS or any(map(self._is_due, self.present())):
+        if self.was_away or self.seconds_since_away < FRESH_SECONDS:  # The others need a moment to find it.
+            return None
+        if any(map(self._is_due, self.present())):
             return None
         members = [self.me, *sorted(self.ready_followers(), key=lambda member: member.seniority)]
         if self.me.finished:  # All that is left is to hand the result to those that lack it.
@@ -346,7 +325,7 @@ class Membership:
     def _remember(self, address: Address, member: Member) -> None:
         self._highest_number = max(self._highest_number, member.number or FIRST, self.me.number or FIRST)
         if member.left:
-            self.forget(address)
+            self._known.pop(address, None)
         elif address in self._known or len(self._known) < MAX_MEMBERS:
             self._known[address] = member
 
@@ -360,7 +339,11 @@ class Membership:
 
     def _may_follow(self, other: Member) -> bool:
         """A newcomer follows any leader, and finds out later if they differ. A healthy machine is not led astray."""
-        return not self.me.has_trained or other.must_match == self.me.must_match
+        if other.must_match == self.me.must_match:
+            return True
+        leader = self._board.reply.sender if self._board else None
+        has_stand_in = leader is not None and leader.number != FIRST and leader.must_match == self.me.must_match
+        return not (self.me.has_trained or has_stand_in)
 
     def _may_take_part(self, other: Member) -> bool:
         is_preparing = not other.must_match or not self.me.must_match

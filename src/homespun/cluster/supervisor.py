@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 
 REJOIN_TIMEOUTS = 30  # How many time-outs a lost machine is waited for: long enough for it to reboot.
 POLL_SECONDS = 0.1
-WAITING_LOG_SECONDS = 30  # Between the lines that say which machines are still missing.
 
 
 class Supervisor(ABC):
