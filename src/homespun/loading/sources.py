@@ -117,21 +117,13 @@ def _open_received_run(folder: RunFolder, shared: SharedModel, trusted: bool) ->
     return _open_run(folder, str(shared.version), trusted, quiet=True, manifest=manifest, open_origin=open_origin)
 
 
-def library_keys(manifest: RunManifest) -> HfConfig:
-    """What a model's config must add, for a library to compute it as it did for this run."""
-    return library_keys_in(manifest.config)
-
-
 def library_keys_in(config: HfConfig) -> HfConfig:
+    """What a model's config must add, for a library to compute it as it did for the run that has this config."""
     return {key: True for key in (LIBRARY, CAUSAL_LM) if config.get(key)}
 
 
-def left_to_library(model: Pretrained, manifest: RunManifest, trusted: bool) -> Pretrained:
-    """A published model as a library computes it, even if Homespun's decoder could. A run stays as it is."""
-    return _left_to_library(model, manifest.config, trusted)
-
-
 def _left_to_library(model: Pretrained, config: HfConfig, trusted: bool) -> Pretrained:
+    """A published model as a library computes it, even if Homespun's decoder could. A run stays as it is."""
     is_as_needed = model.model_spec.config.library and CAUSAL_LM not in config
     if is_as_needed or RunFolder.find(model.path):
         return model
