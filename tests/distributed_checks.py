@@ -127,7 +127,7 @@ def compare_offloaded(group):
     row = np.random.default_rng(group.rank).integers(0, 64, 17, dtype=np.int32)
     engines = [new_engine(MUON, "bfloat16", offloaded=offloaded) for offloaded in (group.rank == 0, False)]
     for engine in engines:
-        DataParallel(engine, group, None, overlap=True).divide_optimizer(FAST_LINK, flops=1e12)
+        DataParallel(engine, group, None).divide_optimizer(FAST_LINK, flops=1e12)
         for count in (1, 2):
             engine.forward_backward_and_all_reduce(Batch.of([Example(row[:-1], row[1:])]), 1.0)
             engine.finish_all_reduce()
@@ -147,12 +147,12 @@ def run_checks(group):
             new_engine(optimizer, sharded=True, as_gpu=as_gpu), optimizer, as_gpu
         )
         engine = new_engine(optimizer, as_gpu=as_gpu)
-        DataParallel(engine, group, None, overlap=True).divide_optimizer(FAST_LINK, flops=1e12)
+        DataParallel(engine, group, None).divide_optimizer(FAST_LINK, flops=1e12)
         results[f"replicas {name}"] = compare_updates(engine, optimizer, as_gpu)
 
     own_precision = "bfloat16" if group.rank == 1 else "float32"
     for name, link, precision in (("slow link", SLOW_LINK, "float32"), ("unlike devices", FAST_LINK, own_precision)):
-        parallel = DataParallel(new_engine(MUON, precision), group, None, overlap=True)
+        parallel = DataParallel(new_engine(MUON, precision), group, None)
         parallel.divide_optimizer(link, flops=1e12)
         results[name] = parallel.update_is_collective
 
@@ -179,7 +179,7 @@ def run_checks(group):
         bits = engine.weights.tensors["model.norm.weight"].detach().view(torch.int32)
         bits[:2] += torch.tensor([1, -1], dtype=torch.int32)
     results["replicas equal"] = [equal_in_all_processes(str(engine.get_tensor("model.norm.weight").tobytes()))]
-    DataParallel(engine, group, None, overlap=True).sync_weights()
+    DataParallel(engine, group, None).sync_weights()
     results["replicas equal"].append(equal_in_all_processes(str(engine.get_tensor("model.norm.weight").tobytes())))
     return results
 

@@ -32,6 +32,7 @@ pytestmark = pytest.mark.selftest
 KERNELS = "homespun.backends.torch.kernels"
 FUNCTIONS = {
     "shared_prefixes": "homespun.backends.torch.shared_prefixes:SharedPrefixes.sum_repeats",
+    "overlap": "homespun.backends.torch.bucket_sums:to_numpy",
     "compile": "torch:compile()",
     "fused_adamw": "torch:_fused_adamw_",
     "stacked_muon": "homespun.backends.torch.optimizer:newton_schulz",
@@ -139,6 +140,8 @@ def assert_survives(sabotage, device, names, fault, tolerance, **settings):
         pairs = [{"prompt": f"Count on from {n}.", "chosen": f" {n + 1}", "rejected": f" {n - 1}"} for n in range(40)]
         Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
         settings["data"] = "pairs.jsonl"
+    if "overlap" in names:  # MLX's ring carries the gradient only if one process uses MLX
+        device += ",mlx:cpu"
     if "async_copies" in names:
         settings["offload"] = "on"
     if "mlx_compile" in names:  # MLX does not compile the passes over chats
@@ -465,7 +468,7 @@ def test_doctor_reports_a_failure_without_a_path_and_renews_the_verdicts(sabotag
     ("device", "names"),
     [
         pytest.param("cuda:0", ON_CUDA, marks=pytest.mark.cuda),
-        pytest.param("mlx", [*ON_MLX, "shared_prefixes"], marks=pytest.mark.metal),
+        pytest.param("mlx", [*ON_MLX, "shared_prefixes", "overlap"], marks=pytest.mark.metal),
         pytest.param("mps", ["fused_adamw"], marks=pytest.mark.metal),
     ],
 )
@@ -475,6 +478,15 @@ def test_every_path_of_a_gpu_passes(new_machine, device, names):
     lacks_flash = sys.platform == "win32" or find_device(device).half == "float16"
     absent = {"flash_attention", "varlen_attention"} if lacks_flash else set()
     assert {check.name for check in checks} >= {OFFLOADING, *names} - absent
+
+
+@pytest.mark.slow
+@pytest.mark.mlx
+@pytest.mark.parametrize(("fault", "disabled"), [("is wrong", ("overlap",)), ("is sound", ())])
+def test_a_bucket_whose_sum_does_not_come_back_is_caught(sabotage, fault, disabled):
+    sabotage(fault, "homespun.backends.mlx.bucket_sums:_own_buffer")
+    trial = Trial("float32", "adamw", lora=True, cluster=True)
+    assert verdicts.without_failed_paths(find_device("mlx:cpu"), trial).disabled == disabled
 
 
 def test_selftest_takes_one_device_and_no_run(cli):

@@ -8,6 +8,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from homespun.backends import fast_paths
 from homespun.backends.batch_generation import BatchGeneration
+from homespun.backends.gradient_buckets import AllReduce, Bucket, SumBucket, sum_in_place
 from homespun.backends.release import release_after_call
 from homespun.data.batching import Batch, ImageRef
 from homespun.errors import InputError
@@ -88,6 +89,15 @@ class Engine(Protocol):
         The loss is the sum of each target's cross entropy times its weight in `batch.weights`. The load-balancing loss
         adds only to the gradient, through `batch.router_grads`. With `batch.soft_targets`, the sum is over those.
         With `batch.weigh`, it does wait for the cross entropies, from which that gives the weights.
+        """
+
+    def forward_backward_in_buckets(
+        self, batch: Batch, scale: float, buckets: Sequence[Bucket], on_complete: Callable[[SumBucket], None]
+    ) -> None:
+        """`forward_backward` of a step's last micro-batch, which hands over each bucket once its gradient is complete.
+
+        It goes through them in order, and may leave the last ones, or all, to `sum_after_backward`. The gradient must
+        be neither read nor cleared while one of its buckets is being summed. This asks for a fast path.
         """
 
     def forward_backward_by_layer(self, batches: Sequence[Batch], scale: float, check: Callable[[], None]) -> None:
@@ -246,6 +256,13 @@ def frozen_dtype(spec: TensorSpec, precision: str) -> str | None:
     if spec.role in ("embedding", "head", "matrix", "table"):
         return precision
     return "float32"
+
+
+def sum_after_backward(engine: Engine, bucket: Bucket, all_reduce: AllReduce) -> None:
+    """The plain twin of what `Engine.forward_backward_in_buckets` hands over. Only the engine's thread may call it."""
+    gradients = {f"{name}:grad": engine.get_tensor(f"{name}:grad").copy() for name in bucket.names}
+    sum_in_place(list(gradients.values()), all_reduce)
+    engine.load_tensors(gradients.items())
 
 
 def optimizer_state_names(model_spec: ModelSpec, optimizer: Optimizer) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 FAST_PATHS = {
     # Both back ends.
     "shared_prefixes": "computing a prompt once for all its answers",
+    "overlap": "sending gradients during the backward pass",  # in a cluster on MLX's ring
     # PyTorch on any device.
     "compile": "torch.compile",
     "fused_adamw": "PyTorch's fused AdamW",

@@ -7,12 +7,14 @@ long it has been waiting, and the watchdog of its supervisor decides when a peer
 import json
 import math
 import os
+import selectors
 import socket
 import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -26,12 +28,18 @@ from homespun.cluster.topology import Transport
 from homespun.errors import HomespunError
 from homespun.hardware.devices import import_mlx
 from homespun.storage.safetensors_io import Array
+from homespun.units import size
 
 # Values in one collective. At 8 MB of float32, each ends well within the time-out, even on a slow link.
 BUCKET_SIZE = 2**21
 
 # Values in the all-reduce that measures NCCL. Between GPUs, a smaller one would show little but the latency.
 NCCL_TEST_SIZE = 2**23
+
+# Bytes of each process's JSON that travel with its length, in one round trip. This grows to fit the values of a run.
+FIRST_JSON_FRAME = 256
+LARGEST_JSON_FRAME = 4096
+MAX_JSON_BYTES = 2**30  # Of all processes together. The largest is the reference's scores, at 21 bytes for an answer.
 
 # How many time-outs are allowed for what may rightly be slow, such as compiling, saving or a sharded micro-batch.
 SLOW_TIMEOUTS = 10
@@ -60,6 +68,7 @@ class ProcessGroup(ABC):
         self.rank = rank
         self.size = size
         self._wait: _Wait | None = None
+        self._json_frame = FIRST_JSON_FRAME
 
     @property
     def wait_seconds(self) -> float:
@@ -107,10 +116,39 @@ class ProcessGroup(ABC):
 
     def all_gather_json(self, value: Any) -> list[Any]:
         """Each process's value, by rank."""
-        text = json.dumps(value).encode()
-        longest = int(self.all_gather(np.array([len(text)])).max())
-        padded = np.frombuffer(bytearray(text.ljust(longest)), np.uint8)  # JSON ignores the trailing spaces.
-        return [json.loads(row.tobytes()) for row in self.all_gather(padded)]
+        text = json.dumps(value, separators=(",", ":")).encode()
+        frame = self._json_frame
+        first = self._all_gather_bytes(len(text).to_bytes(8, "little") + text[:frame].ljust(frame))
+        longest = max(int.from_bytes(message[:8], "little") for message in first)
+        texts = [message[8:] for message in first]
+        if longest * self.size > MAX_JSON_BYTES:
+            raise HomespunError(f"A process has a message of {size(longest)} for the others, which is too long.")
+        if longest > frame:
+            rests = self._all_gather_bytes(text[frame:].ljust(longest - frame))
+            texts = [start + rest for start, rest in zip(texts, rests, strict=True)]
+            if longest <= LARGEST_JSON_FRAME:
+                self._json_frame = min(2 * longest, LARGEST_JSON_FRAME)
+        return [json.loads(text) for text in texts]  # JSON ignores the trailing spaces.
+
+    def _all_gather_bytes(self, data: bytes) -> list[bytes]:
+        return [row.tobytes() for row in self.all_gather(np.frombuffer(bytearray(data), np.uint8))]
+
+    def all_agree(self, condition: bool) -> bool:
+        """Whether it holds in every process."""
+        return bool(self.all_gather(np.array([condition], np.uint8)).all())
+
+    def pass_on(self, values: Array) -> Array:
+        """Send a flat array to the next rank, and return that of the rank before. The last sends to the first.
+
+        Every process passes the same length and dtype, which arrives bit for bit.
+        """
+        data = values.view(np.uint8)
+        received = data.copy()
+        for start in range(0, len(data) if self.size > 1 else 0, 4 * BUCKET_SIZE):
+            bucket = slice(start, start + 4 * BUCKET_SIZE)
+            with self.waiting():
+                received[bucket] = self._pass_on(data[bucket])
+        return received.view(values.dtype)
 
     def broadcast(self, values: Array, root: int = 0) -> Array:
         """The root's values. Every process passes an array of the same shape and dtype.
@@ -143,6 +181,10 @@ class ProcessGroup(ABC):
         self.all_reduce(np.zeros(count, np.float32))
         return time.perf_counter() - start
 
+    def _pass_on(self, data: Array) -> Array:
+        """One bucket of bytes. A transport that can send to a neighbour alone does so instead."""
+        return self._all_gather(data).reshape(self.size, -1)[self.rank - 1]
+
     @abstractmethod
     def _all_reduce(self, values: Array) -> None:
         """Sum one bucket in place."""
@@ -153,7 +195,11 @@ class ProcessGroup(ABC):
 
 
 class RingGroup(ProcessGroup):
-    """MLX's ring. A PyTorch process can join it too, and then uses MLX for nothing but the transport."""
+    """MLX's ring. A PyTorch process can join it too, and then uses MLX for nothing but the transport.
+
+    The ring polls its sockets in a loop, so a process that waits in it takes a core or two from whatever else computes.
+    Here a receiver sleeps until its first byte has come, and a gather is made of such passes. Only a sum still spins.
+    """
 
     def __init__(self, rank: int, addresses: Sequence[Address]) -> None:
         super().__init__(rank, len(addresses))
@@ -163,17 +209,38 @@ class RingGroup(ProcessGroup):
             hostfile.write_text(json.dumps([[str(address)] for address in addresses]), encoding="utf-8")
             os.environ.update(MLX_RANK=str(rank), MLX_HOSTFILE=str(hostfile))
             self._group = self._mx.distributed.init(backend="ring", strict=True)
+        self._sender = ThreadPoolExecutor(1, thread_name_prefix="ring sender")
+        # The rank before has connected to this one's port. Its socket stays the ring's, and is only watched.
+        self._incoming = selectors.DefaultSelector()
+        for connection in psutil.Process().net_connections("tcp4"):
+            if connection.raddr and connection.laddr == tuple(addresses[rank]):
+                self._incoming.register(connection.fd, selectors.EVENT_READ)
 
     def _all_reduce(self, values: Array) -> None:
         values[:] = self._run(self._mx.distributed.all_sum, values)
 
     def _all_gather(self, data: Array) -> Array:
-        return self._run(self._mx.distributed.all_gather, data)
+        gathered = np.empty((self.size, len(data)), np.uint8)
+        gathered[self.rank] = data
+        for distance in range(1, self.size):
+            gathered[self.rank - distance] = self._pass_on(gathered[self.rank - distance + 1])
+        return gathered
 
-    def _run(self, collective: Any, values: Array) -> Array:
+    def _pass_on(self, data: Array) -> Array:
+        # A send may wait for its receiver, so if each process sent before it received, none would ever do either.
+        distributed = self._mx.distributed
+        sending = self._sender.submit(self._run, distributed.send, data, (self.rank + 1) % self.size)
+        if self._incoming.get_map():  # A sandbox may not list the process's sockets.
+            self._incoming.select()
+        received = self._run(distributed.recv_like, data, (self.rank - 1) % self.size)
+        sending.result()
+        return received
+
+    def _run(self, collective: Any, values: Array, *arguments: int) -> Array:
         # This runs on the CPU stream, from and to host memory, as Metal kills a GPU stream that waits for five seconds.
-        result = collective(self._mx.array(values), group=self._group, stream=self._mx.cpu)
-        self._mx.eval(result)  # This, unlike the conversion below, lets the heartbeat's thread run meanwhile.
+        # Each thread has a stream of its own, so it does not queue behind a model that MLX computes on the CPU either.
+        result = collective(self._mx.array(values), *arguments, group=self._group, stream=self._mx.cpu)
+        self._mx.eval(result)  # This, unlike the conversion below, lets other threads run meanwhile.
         return np.asarray(result)
 
 
@@ -237,6 +304,13 @@ class TorchGroup(ProcessGroup):
         gathered = self._torch.empty(self.size, len(data), dtype=self._torch.uint8)
         self._dist.all_gather(list(gathered), self._torch.from_numpy(data))
         return gathered.numpy()
+
+    def _pass_on(self, data: Array) -> Array:
+        received = np.empty_like(data)
+        sending = self._dist.isend(self._torch.from_numpy(data), (self.rank + 1) % self.size)
+        self._dist.recv(self._torch.from_numpy(received), (self.rank - 1) % self.size)
+        sending.wait()
+        return received
 
 
 def _interface_with_address(ip: str) -> str:

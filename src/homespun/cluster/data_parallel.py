@@ -2,13 +2,14 @@
 
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from homespun.backends.engine import DistributedEngine, Engine
-from homespun.cluster.collectives import BUCKET_SIZE, LinkSpeed, ProcessGroup
+from homespun.cluster.collectives import BUCKET_SIZE, LinkSpeed, ProcessGroup, TorchGroup
 from homespun.cluster.distributed import Distributed
+from homespun.cluster.gradient_exchange import GradientExchange
 from homespun.cluster.load_balancing import LoadBalancer
 from homespun.cluster.parallel import LocalWork, Reduced
 from homespun.data.batching import Batch, Example
@@ -28,31 +29,34 @@ class DataParallel(Distributed):
 
     sync_every: int | None = COMPARE_EVERY
 
-    def __init__(self, engine: Engine, group: ProcessGroup, balancer: LoadBalancer, overlap: bool) -> None:
-        """With `overlap`, the engine sums each layer's gradient on torch.distributed during the backward pass.
-        Without it, the gradient goes through host memory afterwards, which works between any two back ends."""
+    def __init__(self, engine: Engine, group: ProcessGroup, balancer: LoadBalancer) -> None:
+        """On torch.distributed the engine sums its gradient itself. On MLX's ring it goes through host memory."""
         super().__init__(engine, group, balancer)
         self.update_is_collective = False
-        self.overlapping: DistributedEngine | None = None
-        if overlap:
+        self.exchange = GradientExchange(engine, group)
+        self.torch_engine: DistributedEngine | None = None
+        if isinstance(group, TorchGroup):
             assert isinstance(engine, DistributedEngine)
-            self.overlapping = engine
+            self.torch_engine = engine
 
     def divide_optimizer(self, link: LinkSpeed, flops: float) -> None:
         """Give each process a share of Muon's work, if the link is fast enough. `flops` is this device's rating."""
-        if self.overlapping:
+        if self.torch_engine:
             slowest = float(self.all_gather(flops).min())
             with self.group.waiting():
-                self.update_is_collective = self.overlapping.divide_optimizer(slowest / link.bytes_per_second)
+                self.update_is_collective = self.torch_engine.divide_optimizer(slowest / link.bytes_per_second)
             if self.update_is_collective:
                 log.info("Each process orthogonalizes a share of Muon's matrices.")
 
     def forward_backward(self, batch: Batch, scale: float, last: bool) -> None:
-        if not (last and self.overlapping):
+        if not last:
             self.engine.forward_backward(batch, scale)
             return
+        if not self.torch_engine:
+            self.exchange.forward_backward(batch, scale)
+            return
         try:
-            self.overlapping.forward_backward_and_all_reduce(batch, scale)
+            self.torch_engine.forward_backward_and_all_reduce(batch, scale)
         except (MemoryError, RuntimeError) as error:
             if "memory" not in repr(error).lower():
                 raise
@@ -63,14 +67,15 @@ class DataParallel(Distributed):
     def reduce_gradients(self, work: LocalWork) -> Reduced:
         self.engine.synchronize()
         compute_seconds = work.elapsed()
-        if self.overlapping:
+        has_whole_sum = True
+        if self.torch_engine:
             with self.group.waiting(slow=True):
-                self.overlapping.finish_all_reduce()
+                self.torch_engine.finish_all_reduce()
         else:
-            self._transform([f"{name}:grad" for name in self.trained_names], self.group.all_reduce)
-        gathered = self.gather_step(work, compute_seconds)
+            has_whole_sum = self.exchange.finish()
+        gathered = self.gather_step(work, compute_seconds, is_void=not has_whole_sum)
         # The norms differ by rounding. All processes take the first, because they must clip alike.
-        return Reduced(gathered.loss_sum, float(gathered.grad_norms[0]), gathered.exchange_seconds, gathered.devices)
+        return gathered.reduced(grad_norm=float(gathered.grad_norms[0]))
 
     def optimizer_step(self, rates: Rates | None) -> None:
         if not self.update_is_collective:
@@ -80,33 +85,29 @@ class DataParallel(Distributed):
             super().optimizer_step(rates)
 
     def sync_weights(self) -> None:
-        names = self.overlapping.replicated_names() if self.overlapping else self.trained_names
+        names = self.torch_engine.replicated_names() if self.torch_engine else self.trained_names
         if not names:
             return
         checksum = self._checksum(names)
         if (self.all_gather(checksum) != checksum).any():
-            self._transform(names, self.group.broadcast)
+            self.engine.load_tensors(self._from_first_process(names))
 
     def _checksum(self, names: Sequence[str]) -> int:
-        if self.overlapping:
-            return self.overlapping.checksum(names)
+        if self.torch_engine:
+            return self.torch_engine.checksum(names)
         checksum = 0
         for name in names:
             checksum = zlib.crc32(self.engine.get_tensor(name).reshape(-1).view(np.uint8).data, checksum)
         return checksum
 
-    def _transform(self, names: Sequence[str], collective: Callable[[Array], Array]) -> None:
-        """Replace the engine's tensors with what `collective` makes of them, as flat float32 buckets."""
-
-        def transformed() -> Iterator[tuple[str, Array]]:
-            for bucket in self._buckets(names):
-                flat = collective(np.concatenate([array.reshape(-1) for array in bucket.values()], dtype=np.float32))
-                start = 0
-                for name, array in bucket.items():
-                    yield name, flat[start : start + array.size].reshape(array.shape)
-                    start += array.size
-
-        self.engine.load_tensors(transformed())
+    def _from_first_process(self, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+        for bucket in self._buckets(names):
+            own = np.concatenate([array.reshape(-1) for array in bucket.values()], dtype=np.float32)
+            flat = self.group.broadcast(own)
+            start = 0
+            for name, array in bucket.items():
+                yield name, flat[start : start + array.size].reshape(array.shape)
+                start += array.size
 
     def _buckets(self, names: Sequence[str]) -> Iterator[dict[str, Array]]:
         """Small tensors are joined, to save round trips."""
@@ -129,7 +130,7 @@ class Fsdp(DataParallel):
     lockstep = True
 
     def __init__(self, engine: Engine, group: ProcessGroup, balancer: LoadBalancer) -> None:
-        super().__init__(engine, group, balancer, overlap=True)
+        super().__init__(engine, group, balancer)
         self.update_is_collective = True
 
     def micro_batches(self, examples: Sequence[Example], row_length: int) -> list[Batch]:

@@ -17,6 +17,9 @@ class LocalWork(NamedTuple):
     tokens: int
     denominator: float  # the objective's, for this process's rows alone
     elapsed: Callable[[], float]  # seconds since it began its micro-batches
+    rows: Sequence[Example] = ()  # its share, as `Parallel.share` gave it
+    # JSON for all processes, which travels with the loss to save a round trip. It is asked for as late as can be.
+    message: Callable[[], Any] = lambda: None
 
 
 class DeviceTimes(NamedTuple):
@@ -42,6 +45,8 @@ class Reduced(NamedTuple):
     exchange_seconds: float = 0.0  # in this process
     devices: DeviceTimes | None = None
     load_balancing_loss: float | None = None  # of a mixture of experts, which the trainer fills in
+    messages: Sequence[Any] = ()  # each process's `LocalWork.message`, by rank
+    is_void: bool = False  # memory ran out in a process during the exchange, so all must compute the step again
 
 
 class Parallel(Protocol):
@@ -111,7 +116,7 @@ class SingleDevice:
 
     def reduce_gradients(self, work: LocalWork) -> Reduced:
         loss_sum, grad_norm = self.engine.loss_and_grad_norm()
-        return Reduced(loss_sum, grad_norm)
+        return Reduced(loss_sum, grad_norm, messages=[work.message()])
 
     def optimizer_step(self, rates: Rates | None) -> None:
         if rates is not None:

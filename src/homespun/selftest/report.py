@@ -22,7 +22,7 @@ def typical_trials(device: Device) -> dict[str, Trial]:
         return {
             "pretraining": Trial("float32", "adamw", compile=True, vocab_size=ROUND_VOCAB),
             "QLoRA": Trial(precision, "adamw", lora=True, quantizations=QUANTIZED),
-            "newer families": Trial(precision, "adamw", lora=True, caps_logits=True, layers=NEWER_LAYERS),
+            "newer families": Trial(precision, "adamw", lora=True, caps_logits=True, layers=NEWER_LAYERS, cluster=True),
             "answers to one prompt": Trial(precision, "adamw", lora=True, branches=True),
             "generation": Trial("float32"),
             "quantized generation": Trial("float32", quantizations=QUANTIZED),
@@ -36,6 +36,7 @@ def typical_trials(device: Device) -> dict[str, Trial]:
         "compiled QLoRA": replace(large, optimizer="adamw", lora=True, compile=True),
         "newer families": replace(small, optimizer="adamw", lora=True, caps_logits=True, layers=NEWER_GPU_LAYERS),
         "answers to one prompt": replace(small, optimizer="adamw", lora=True, branches=True),
+        "a cluster": replace(small, optimizer="adamw", lora=True, cluster=True),
         "quantized experts": replace(large, optimizer="adamw", lora=True, layers=(EXPERTS_LAYER,)),
         "an attention pattern": replace(small, optimizer="adamw", attention="pattern"),
         "quantized generation": replace(large, quantized_head=True, qk_norm=True, qkv_bias=True),

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,8 @@ import numpy as np
 
 from homespun.backends.batch_generation import Feed
 from homespun.backends.costs import costs_for
-from homespun.backends.engine import Engine, ExecutionConfig, open_engine
+from homespun.backends.engine import Engine, ExecutionConfig, open_engine, sum_after_backward
+from homespun.backends.gradient_buckets import gradient_buckets
 from homespun.backends.sampling import Draw, LogitFilters
 from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.data.batching import Batch, Example, split_micro_batches
@@ -66,6 +68,7 @@ class Trial:
     vocab_size: int = ODD_VOCAB
     caps_logits: bool = False
     branches: bool = False  # whether a row has several answers to one prompt
+    cluster: bool = False  # whether the gradient is summed with those of other processes
     layers: tuple[LayerConfig, ...] = ()  # in place of two Llama layers with the attention above
     offload: Offload = NO_OFFLOAD  # with any, it is offloading and its copies that are checked, and no kernel
 
@@ -85,6 +88,7 @@ class Trial:
         compile: bool = False,
         seq_len: int | None = None,
         branches: bool = False,
+        cluster: bool = False,
     ) -> "Trial":
         config = model_spec.config
         window_hides_keys = config.min_window is not None and (seq_len is None or config.min_window < seq_len)
@@ -98,6 +102,7 @@ class Trial:
             attention="window" if window_hides_keys else "causal",
             caps_logits=config.logit_soft_cap is not None,
             branches=branches and can_share_prefixes(config),
+            cluster=cluster,
         )
         if device.kind == "cpu":  # where one kernel serves every head size, and none serves a pattern
             trains_head = optimizer is not None and not trial.lora
@@ -238,12 +243,33 @@ class TrialRun:
         ]
         if self.engine.execution.offload.by_layer:
             self.engine.forward_backward_by_layer(batches, scale=0.5, check=lambda: None)
+        elif self.trial.cluster:
+            self._forward_backward_beside_a_twin(batches, scale=0.5)
         else:
             for batch in batches:
                 self.engine.forward_backward(batch, scale=0.5)
         loss, _ = self.engine.loss_and_grad_norm()
         results = {"the loss": np.array([loss])}
         return results | {f"the gradient of {name}": self._read(f"{name}:grad") for name in self.model_spec.trained}
+
+    def _forward_backward_beside_a_twin(self, batches: list[Batch], scale: float) -> None:
+        """As with a second process that has the same gradient. A bucket that is sent too early is not doubled whole."""
+
+        def all_reduce(values: Array) -> None:
+            values *= 2
+
+        for batch in batches[:-1]:
+            self.engine.forward_backward(batch, scale)
+        buckets = gradient_buckets(self.model_spec, min_values=0)
+        sums: list[Future[None]] = []
+        with ThreadPoolExecutor(1) as thread:
+            self.engine.forward_backward_in_buckets(
+                batches[-1], scale, buckets, lambda sum_bucket: sums.append(thread.submit(sum_bucket, all_reduce))
+            )
+        for future in sums:
+            future.result()
+        for bucket in buckets[len(sums) :]:
+            sum_after_backward(self.engine, bucket, all_reduce)
 
     def _update(self) -> dict[str, Array]:
         """From given gradients, because an optimizer would magnify the rounding of computed ones that are near 0."""

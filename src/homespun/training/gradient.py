@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from homespun.cluster.parallel import LocalWork, Reduced
 from homespun.data.batching import Example, count_tokens
-from homespun.objectives.base import StepLoss, StepSize, means_over_processes, sum_metrics
+from homespun.objectives.base import StepLoss, StepSize, sum_metrics
 from homespun.objectives.expert_balance import ExpertBalance
 from homespun.objectives.terms import TermValues
 from homespun.planning.offloading import step_traffic
@@ -27,6 +27,7 @@ class StepResult(NamedTuple):
     tokens: int
     metrics: dict[str, float]  # the objective's own
     reduced: Reduced
+    proposals: list[Any]  # by rank
 
 
 @dataclass
@@ -36,6 +37,7 @@ class GradientStep:
     policy: TrainedPolicy
     monitor: Monitor
     prefetch: Callable[[], None]  # work for the host while a GPU is still going through its queue
+    propose: Callable[[], Any]  # JSON that all processes get with the step's loss
 
     def __post_init__(self) -> None:
         self.job = self.policy.job
@@ -47,24 +49,27 @@ class GradientStep:
         self.engine.offload_wait()  # whatever a validation waited is part of its own time
         phases = self.policy.seconds
         phases.clear()
-        own = self.job.objective.step_loss(self.policy, step, rows, self.parallel.share(rows))
+        own_rows = self.parallel.share(rows)
+        own = self.job.objective.step_loss(self.policy, step, rows, own_rows)
         preparing = self.monitor.clock() - started - phases.get("exchange", 0.0)
         self.monitor.add(**phases)
         started += sum(phases.values())  # the rest of the preparing counts towards the passes
         whole = own.whole_size or self._summed_size(own.size)
 
-        reduced, terms = self._backward(own, whole, loss_scale, started, preparing)
+        reduced = self._backward(own_rows, own, whole, loss_scale, started, preparing)
         # After a float16 overflow the step is repeated. Skipping it would make the run differ from one in bfloat16.
-        while math.isfinite(reduced.loss_sum) and not math.isfinite(reduced.grad_norm) and loss_scale > 1:
+        while reduced.is_void or (_overflowed(reduced) and loss_scale > 1):
             self.engine.zero_grad()
-            loss_scale /= 2
-            reduced, terms = self._backward(own, whole, loss_scale, self.monitor.clock(), preparing=0.0)
+            if not reduced.is_void:
+                loss_scale /= 2
+            reduced = self._backward(own_rows, own, whole, loss_scale, self.monitor.clock(), preparing=0.0)
 
+        proposals, term_losses, own_metrics = zip(*reduced.messages, strict=True)
         loss_sum = reduced.loss_sum
         metrics = {}
         if self.job.objective.has_terms:
-            loss_sum = float(self.parallel.all_gather(terms.loss).sum())
-            metrics = means_over_processes(self.policy, sum_metrics([own.metrics, terms.metrics]))
+            loss_sum = float(np.sum(term_losses))
+            metrics = {name: total / over for name, (total, over) in sum_metrics(own_metrics).items() if over}
         if reduced.load_balancing_loss is not None:
             metrics["load_balancing_loss"] = reduced.load_balancing_loss
         return StepResult(
@@ -74,6 +79,7 @@ class GradientStep:
             tokens=whole.tokens,
             metrics=metrics,
             reduced=reduced,
+            proposals=list(proposals),
         )
 
     def _summed_size(self, own: StepSize) -> StepSize:
@@ -81,8 +87,14 @@ class GradientStep:
         return StepSize(denominator, int(tokens))
 
     def _backward(
-        self, own: StepLoss, whole: StepSize, loss_scale: float, started: float, preparing: float
-    ) -> tuple[Reduced, TermValues]:
+        self,
+        own_rows: Sequence[Example],
+        own: StepLoss,
+        whole: StepSize,
+        loss_scale: float,
+        started: float,
+        preparing: float,
+    ) -> Reduced:
         """`preparing` is how long this process worked on `own`."""
         parallel, clock = self.parallel, self.monitor.clock
         # The loss is summed, and then divided by the count of the whole step. That is why the micro-batch size and the
@@ -100,8 +112,16 @@ class GradientStep:
         queued = clock()
         self.prefetch()
         prefetched = clock()
-        work = LocalWork(own.size.tokens, own.size.denominator, lambda: clock() - working_since)
+        work = LocalWork(
+            tokens=own.size.tokens,
+            denominator=own.size.denominator,
+            elapsed=lambda: clock() - working_since,
+            rows=own_rows,
+            message=lambda: (self.propose(), float(terms.loss), sum_metrics([own.metrics, terms.metrics])),
+        )
         reduced = parallel.reduce_gradients(work)._replace(load_balancing_loss=balance.loss if balance else None)
+        if not reduced.messages:
+            reduced = reduced._replace(messages=parallel.all_gather_json(work.message()))
 
         computed = clock() - reduced.exchange_seconds
         # Prefetching is charged only for the time that it took beyond the wait for the device that followed it.
@@ -111,7 +131,7 @@ class GradientStep:
         self.monitor.add(data=data_seconds, passes=busy_seconds - disk_seconds, exchange=reduced.exchange_seconds)
         if self.engine.execution.offload.by_layer:
             self._note_disk(disk_seconds)
-        return reduced, terms
+        return reduced
 
     def _expert_balance(self, examples: Sequence[Example]) -> ExpertBalance | None:
         """Where training balances a mixture's experts, this takes a forward pass over the step."""
@@ -161,3 +181,7 @@ class GradientStep:
         traffic = step_traffic(guard.workload, guard.device, self.engine.execution).total
         saved = traffic.disk_written  # which are all activations, and are read back once
         self.monitor.add(disk=seconds, weight_traffic=traffic.disk_read - saved, activation_traffic=2 * saved)
+
+
+def _overflowed(reduced: Reduced) -> bool:
+    return math.isfinite(reduced.loss_sum) and not math.isfinite(reduced.grad_norm)

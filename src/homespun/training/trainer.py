@@ -49,6 +49,11 @@ class Decision(NamedTuple):
     stop_signal: int
 
 
+def _decide(proposals: list[Decision]) -> Decision:
+    """Clocks differ between machines, so the first process's decides for all. A signal to any of them stops all."""
+    return proposals[0]._replace(stop_signal=int(max(proposal.stop_signal for proposal in proposals)))
+
+
 @dataclass
 class Trainer:
     job: Job
@@ -128,12 +133,14 @@ class Trainer:
         with monitor.timing("data"):
             rows = self.prefetched_rows or self.job.rows(step)
 
-        gradient = GradientStep(self.policy, monitor, prefetch=lambda: self._prefetch(step + 1))
+        gradient = GradientStep(
+            self.policy, monitor, prefetch=lambda: self._prefetch(step + 1), propose=lambda: self._propose(step)
+        )
         result = gradient.compute(step, rows, self._loss_scale(step))
         loss, grad_norm = result.loss, result.grad_norm
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
 
-        decision = self._decide(step)
+        decision = _decide([Decision(*proposal) for proposal in result.proposals])
         with monitor.timing("update"):
             if is_finite:
                 self._update(decision.lr, grad_norm, result.loss_scale)
@@ -237,18 +244,9 @@ class Trainer:
             return 2 * self.state.loss_scale
         return self.state.loss_scale
 
-    def _decide(self, step: int) -> Decision:
-        """Clocks differ between machines, so the first process's decides for all. A signal to any of them stops all."""
+    def _propose(self, step: int) -> Decision:
         lr, is_last_step = self.clock.learning_rate(step, self.state.first_val_seconds)
-        mine = Decision(lr, is_last_step, self.clock.save_due(step), self.received_signal())
-        everyone = [Decision(*values) for values in self.parallel.all_gather(*mine).tolist()]
-        first = everyone[0]
-        return Decision(
-            lr=first.lr,
-            is_last_step=bool(first.is_last_step),
-            save_due=bool(first.save_due),
-            stop_signal=int(max(decision.stop_signal for decision in everyone)),
-        )
+        return Decision(float(lr), bool(is_last_step), self.clock.save_due(step), self.received_signal())
 
     def _update(self, lr: float, grad_norm: float, loss_scale: float) -> None:
         max_norm = self.job.config.grad_clip

@@ -86,7 +86,7 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
             return Fsdp(engine, group, balancer)
         if job.config.sync_every > 1:
             return DiLoCo(engine, group, balancer, job.config.sync_every, saved)
-        parallel = DataParallel(engine, group, balancer, overlap=not world.uses_ring)
+        parallel = DataParallel(engine, group, balancer)
         parallel.divide_optimizer(link, rated_roofline(plan.device, plan.execution.precision).flops)
         return parallel
 

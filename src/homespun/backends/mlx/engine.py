@@ -20,9 +20,11 @@ import numpy as np
 
 from homespun.backends import fast_paths
 from homespun.backends.engine import Engine, ExecutionConfig, Tower, frozen_dtype
+from homespun.backends.gradient_buckets import Bucket, SumBucket
 from homespun.backends.mlx import fused
 from homespun.backends.mlx.arrays import packed_lengths, to_numpy
 from homespun.backends.mlx.block_attention import block_masks
+from homespun.backends.mlx.bucket_sums import evaluate_in_buckets
 from homespun.backends.mlx.costs import MlxCosts
 from homespun.backends.mlx.decoder import Decoder, DecoderPass
 from homespun.backends.mlx.experts import Routing, routing_totals
@@ -162,11 +164,32 @@ class MlxEngine:
         if self.execution.offload.by_layer:
             self.forward_backward_by_layer([batch], scale, check=lambda: None)
             return
-        self._submit(self.loss)  # on a CPU, this waits for the micro-batch before
-
         if not _has_targets(batch):
             _weigh_nothing(batch)
             return
+        grads = self._build_passes(batch, scale)
+        self.trained.take_gradients(grads)
+        # MLX orders the work by the order of these. Asked only for the stacks, it would leave every adapter's gradient
+        # to the end of the backward pass, and hold all the activations until then.
+        mx.async_eval(self.loss, [grads[name] for name in self.model_spec.trained])
+        mx.async_eval(self.trained.grads)
+
+    def forward_backward_in_buckets(
+        self, batch: Batch, scale: float, buckets: Sequence[Bucket], on_complete: Callable[[SumBucket], None]
+    ) -> None:
+        assert self.trained
+        # Buckets may not follow the layers of a library's model, and stages out of order would hold its activations.
+        is_possible = _has_targets(batch) and not (self.execution.offload.by_layer or self.model_spec.config.library)
+        if is_possible and fast_paths.enabled("overlap"):
+            grads = self._build_passes(batch, scale)
+            evaluate_in_buckets(self.trained, self.loss, grads, buckets, on_complete)
+        else:
+            self.forward_backward(batch, scale)
+
+    def _build_passes(self, batch: Batch, scale: float) -> Weights:
+        """Adds to the loss, and returns what `Parameters.take_gradients` takes. Neither is evaluated."""
+        assert self.trained
+        self._submit(self.loss)  # on a CPU, this waits for the micro-batch before
         options = self._options(batch)._replace(recompute=self.execution.recompute, training=True)
         micro_batch = self._micro_batch(batch, options, scale)
         weigh = weigher(batch, micro_batch, scale)
@@ -174,14 +197,11 @@ class MlxEngine:
         compiles = self._compiles_passes() and not (options.packed_lengths or options.images or weigh)
         bind = self._compiled if compiles else partial
         run = bind(accumulate, self.model, self.model_spec.head, options, self.execution.loss_chunk, weigh)
+        grads: Weights
         self.loss, grads = run(self.weights, self.trained.unstacked_grads(), self.loss, micro_batch)
         if self._graph_file:
             mx.export_to_dot(str(self._graph_file), self.loss, *grads.values())
-        self.trained.take_gradients(grads)
-        # MLX orders the work by the order of these. Asked only for the stacks, it would leave every adapter's gradient
-        # to the end of the backward pass, and hold all the activations until then.
-        mx.async_eval(self.loss, [grads[name] for name in self.model_spec.trained])
-        mx.async_eval(self.trained.grads)
+        return grads
 
     def forward_backward_by_layer(self, batches: Sequence[Batch], scale: float, check: Callable[[], None]) -> None:
         assert self.trained

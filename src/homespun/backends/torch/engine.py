@@ -10,6 +10,7 @@ An offloaded model's passes, and the tensors that are then off the device, are i
 """
 
 import sys
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -23,9 +24,11 @@ from torch import Tensor
 from homespun.backends import fast_paths
 from homespun.backends.batch_generation import BatchGeneration
 from homespun.backends.engine import Engine, ExecutionConfig, Generation, frozen_dtype
+from homespun.backends.gradient_buckets import NO_LAYER, Bucket, SumBucket
 from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import from_numpy, to_device, to_numpy
+from homespun.backends.torch.bucket_sums import SumsFromCard, sum_on_cpu
 from homespun.backends.torch.compiling import can_compile
 from homespun.backends.torch.consensus import checksum
 from homespun.backends.torch.costs import TorchCosts
@@ -120,6 +123,27 @@ class TorchEngine:
 
     def forward_backward_and_all_reduce(self, batch: Batch, scale: float) -> None:
         self._forward_backward(batch, scale, on_layer_done=self.weights.start_all_reduce)
+
+    def forward_backward_in_buckets(
+        self, batch: Batch, scale: float, buckets: Sequence[Bucket], on_complete: Callable[[SumBucket], None]
+    ) -> None:
+        # MPS has one stream, which only one thread may use.
+        if self.device.type == "mps" or not fast_paths.enabled("overlap"):
+            self.forward_backward(batch, scale)
+            return
+        sum_of = self._sums_from_card if self.device.type == "cuda" else sum_on_cpu
+        remaining = deque(buckets)
+
+        def on_layer_done(index: int) -> None:
+            while remaining and remaining[0].layer >= index:
+                on_complete(sum_of([self.weights.grads.by_name[name] for name in remaining.popleft().names]))
+
+        self._forward_backward(batch, scale, on_layer_done)
+        on_layer_done(NO_LAYER)
+
+    @cached_property
+    def _sums_from_card(self) -> SumsFromCard:
+        return SumsFromCard(self.device)
 
     def forward_backward_by_layer(self, batches: Sequence[Batch], scale: float, check: Callable[[], None]) -> None:
         self._forward_backward_by_layer(batches, scale, check, on_layer_done=None)
