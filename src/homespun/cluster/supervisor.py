@@ -54,6 +54,8 @@ class Supervisor(ABC):
         """Run `module` on each device, again after each fault, and yield what this machine's first worker yields."""
         while attempt := self._next_attempt():
             ending = yield from self._run(attempt, module, payload)
+            if ending.fault:  # Otherwise it stays open for now, as it may be relaying between slower machines.
+                self._close_tunnel()
             self._conclude(attempt, ending)
 
     @abstractmethod
@@ -144,7 +146,6 @@ class Supervisor(ABC):
 
     def _local_addresses(self, attempt: Attempt) -> list[Address]:
         """Addresses on loopback, of which those of other machines' workers lead into a tunnel."""
-        # The last attempt's tunnel has stayed open until now, as it may have been relaying for slower machines.
         self._close_tunnel()
         if len(attempt.machines) == 1:
             return loopback_addresses(len(self.devices))
