@@ -13,8 +13,9 @@ from homespun.backends.engine import ExecutionConfig, open_engine, optimizer_sta
 from homespun.backends.torch import linear
 from homespun.backends.torch.consensus import equal_in_all_processes
 from homespun.cluster.addresses import Address
-from homespun.cluster.collectives import LinkSpeed, TorchGroup
+from homespun.cluster.collectives import LinkSpeed
 from homespun.cluster.data_parallel import DataParallel
+from homespun.cluster.transports import TorchGroup
 from homespun.data.batching import IGNORE_INDEX, Batch, Example
 from homespun.errors import InputError
 from homespun.hardware.devices import find_device

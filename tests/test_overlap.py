@@ -299,6 +299,9 @@ group = init_process_group(sys.argv[1], rank, [parse_address(text, "listen") for
 ramp = np.arange(3_000_000, dtype=np.int32)  # more than a socket holds, and than one bucket
 assert np.array_equal(group.pass_on(ramp + rank), ramp + (rank - 1) % group.size)
 assert group.all_gather(np.array([rank, 7.5])).tolist() == [[other, 7.5] for other in range(group.size)]
+for root, hops in ((2, 1), (1, 2)):
+    relayed = group.relay((ramp + rank).view(np.uint8), root, hops).view(np.int32)
+    assert np.array_equal(relayed, ramp + (root if (rank - root) % group.size <= hops else rank))
 started = time.process_time()
 time.sleep(1 if rank == 0 else 0)
 assert not group.all_agree(rank > 0)

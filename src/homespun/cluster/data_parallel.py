@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from homespun.backends.engine import DistributedEngine, Engine
-from homespun.cluster.collectives import BUCKET_SIZE, LinkSpeed, ProcessGroup, TorchGroup
+from homespun.cluster.collectives import BUCKET_SIZE, LinkSpeed, ProcessGroup
 from homespun.cluster.distributed import Distributed
 from homespun.cluster.gradient_exchange import GradientExchange
 from homespun.cluster.load_balancing import LoadBalancer
 from homespun.cluster.parallel import LocalWork, Reduced
+from homespun.cluster.transports import TorchGroup
 from homespun.data.batching import Batch, Example
 from homespun.errors import HomespunError
 from homespun.optim.rules import Rates

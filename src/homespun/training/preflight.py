@@ -135,6 +135,7 @@ def _trial(plan: DevicePlan) -> Trial:
         execution.compile,
         workload.seq_len,
         branches=workload.objective.branches > 1,
+        cluster=workload.processes > 1,
     )
 
 
