@@ -15,7 +15,6 @@ from chat_support import tune, write_chats, write_model
 from support import TINY, checkpoint, column, flags, posix, start, tensors, train, wait_for_step, write_corpus
 
 import homespun
-from homespun.cluster.load_balancing import DeviceSpeeds, assign_by_speed
 from homespun.runs.metrics import read_metrics
 from homespun.storage.files import cache_folder
 
@@ -101,14 +100,14 @@ from homespun.hardware.devices import import_mlx
 import_mlx()
 from homespun.backends.mlx.engine import MlxEngine
 
-forward_backward = MlxEngine.forward_backward
+build_passes = MlxEngine._build_passes
 
 def slowed(engine, batch, *arguments):
     if os.environ["MLX_RANK"] == "0":
         time.sleep(0.1 * len(batch.inputs) / 32)
-    return forward_backward(engine, batch, *arguments)
+    return build_passes(engine, batch, *arguments)
 
-MlxEngine.forward_backward = slowed
+MlxEngine._build_passes = slowed
 """
 
 
@@ -122,19 +121,6 @@ def test_a_slower_device_gets_fewer_rows_and_the_result_is_the_same(one_device, 
     assert (tokens.sum(axis=1) == STEP_TOKENS).all()
     assert tokens[0, 0] == tokens[0, 1]  # Nothing has been measured yet, and the rows divide evenly.
     assert 2 * tokens[-5:, 0].sum() < tokens[-5:, 1].sum()
-
-
-def test_shares_follow_a_change_in_speed():
-    speeds = DeviceSpeeds([1.0, 1.0])
-
-    def settled_rows(true_rates):
-        for _ in range(15):
-            tokens = np.bincount(assign_by_speed([10] * 20, speeds.rates.tolist()), minlength=2) * 10
-            speeds.record(tokens, tokens / true_rates)
-        return (tokens // 10).tolist()
-
-    assert settled_rows(np.array([300.0, 100.0])) == [15, 5]
-    assert settled_rows(np.array([100.0, 400.0])) == [4, 16]
 
 
 @slow

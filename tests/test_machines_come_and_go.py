@@ -12,8 +12,9 @@ import pytest
 from supervisor_support import CPU, poll_quickly
 
 from homespun.cluster import member_calls, rendezvous
-from homespun.cluster.addresses import LOOPBACK_IP, Address, loopback_addresses
+from homespun.cluster.addresses import LOOPBACK_IP, Address, Interface, loopback_addresses
 from homespun.cluster.code import Code
+from homespun.cluster.connection import NoRoute
 from homespun.cluster.gateway import Gateway
 from homespun.cluster.host_supervisor import HostSupervisor
 from homespun.cluster.member_supervisor import MemberSupervisor
@@ -227,6 +228,25 @@ def test_a_stand_in_finishes_the_run_and_hands_it_over(pair, caplog):
     pair.end_workers("ab", 0)
     assert [pair.outcome(name) for name in "ab"] == [None, None]
     assert CODE.reveal() not in caplog.text
+
+
+def test_a_first_machine_that_has_lost_its_address_waits_and_says_so(cluster, caplog, monkeypatch):
+    def no_route(*arguments):
+        failed_calls.append(arguments)
+        raise NoRoute("Cannot reach it.")
+
+    failed_calls = []
+    interfaces = [Interface("wlan0", LOOPBACK_IP)]
+    monkeypatch.setattr(member_calls, "interfaces", lambda: interfaces)
+    cluster.member("a", restarts=1)
+    cluster.member("b")
+    cluster.wait_until_training("ab")
+    interfaces[0] = Interface("wlan0", "127.0.0.2")
+    monkeypatch.setattr(member_calls.StatusLine, "exchange", no_route)
+    wait_for(lambda: len(failed_calls) > 5)
+    cluster.end_workers("a", -9)
+    wait_for(lambda: f"They call {LOOPBACK_IP}, which is not this machine's address at present." in caplog.text)
+    assert "on 1 machine" not in caplog.text
 
 
 def test_a_machine_without_mlx_says_so_at_once(cluster, monkeypatch):

@@ -246,6 +246,15 @@ def test_a_machine_without_a_network_waits(name):
     assert network.run(ABSENT_SECONDS + 2) == ["abc"]
 
 
+def test_a_machine_that_was_alone_needs_no_network_to_restart():
+    network = Network("ab")
+    network.kill("b")
+    network.run(SETTLE)
+    network["a"].has_network = False
+    network["a"].end_attempt()
+    assert network.run(1) == ["a"]
+
+
 def test_a_machine_that_has_lost_only_the_leader_waits():
     network = Network()
     network.cut("a", "b")

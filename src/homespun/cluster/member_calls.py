@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from homespun.cluster.addresses import Address, interfaces
 from homespun.cluster.connection import LinkError, Refused, Rejected
 from homespun.cluster.gateway import Gateway
-from homespun.cluster.member_status import MAX_MEMBERS, Member, Reply
+from homespun.cluster.member_status import FIRST, MAX_MEMBERS, Member, Reply
 from homespun.cluster.membership import ABSENT_SECONDS, Membership
 from homespun.cluster.status import FRESH_SECONDS, MAX_STATUS_BYTES, POST_SECONDS
 from homespun.cluster.status_line import StatusLine, serve_statuses
@@ -43,6 +43,9 @@ class MemberCalls:
         self._errors: dict[Address, LinkError] = {}  # Of the calls that are failing.
         self._callers: dict[Address, threading.Thread] = {}
         self._closed = threading.Event()
+        # On loopback or a virtual bridge, the state of the interfaces says nothing about reaching the others.
+        self._is_on_network = gateway.address.ip in _own_ips()
+        self.has_lost_address = False
         serve_statuses(gateway, SERVICE, Member, self._answer)
         self._ticker = threading.Thread(target=self._keep_ticking, daemon=True)
         self._ticker.start()
@@ -89,9 +92,11 @@ class MemberCalls:
 
     def _keep_ticking(self) -> None:
         while True:
-            has_network = self._gateway.address.ip.startswith("127.") or bool(interfaces())
+            ips = _own_ips() if self._is_on_network else {self._gateway.address.ip}
+            self.has_lost_address = self._gateway.address.ip not in ips
             with self.membership() as membership:
-                membership.tick(has_network)
+                # A joiner does the calling, so any address will do for it.
+                membership.tick(has_network=not self.has_lost_address if membership.me.number == FIRST else bool(ips))
                 addresses = membership.addresses_to_call()
             self._callers = {address: caller for address, caller in self._callers.items() if caller.is_alive()}
             for address in addresses - set(self._callers):
@@ -127,3 +132,7 @@ class MemberCalls:
             self._errors.pop(line.address, None)
             membership.hear(line.address, reply)
         return me.post_seconds
+
+
+def _own_ips() -> set[str]:
+    return {interface.ip for interface in interfaces()}

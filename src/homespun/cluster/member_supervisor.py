@@ -117,7 +117,7 @@ class MemberSupervisor(Supervisor):
             if ending == Ending():
                 membership.finish()
             has_finished = membership.me.finished
-            was_just_away = membership.seconds_since_away < self.timeout and len(attempt.machines) > 1
+            was_just_away = membership.seconds_since_away < self.timeout
         if stop_signal and not has_finished:
             raise self._stopped(stop_signal)
         if fault is None or stop_signal:
@@ -205,6 +205,8 @@ class MemberSupervisor(Supervisor):
 
     def _why_unreachable(self, membership: Membership) -> str:
         """A sentence that follows another, or nothing."""
+        if membership.me.number == FIRST and self._calls.has_lost_address:
+            return f" They call {membership.me.gateway.ip}, which is not this machine's address at present."
         error = self._calls.error(membership.first_address or self._entry)
         return f" {error}" if error else ""
 

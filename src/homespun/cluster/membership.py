@@ -136,7 +136,8 @@ class Membership:
     def tick(self, has_network: bool = True) -> None:
         """Call this often, and before asking anything. A long gap between calls means that the machine slept."""
         now = self._clock()
-        if now - self._last_tick > ABSENT_SECONDS or not has_network:
+        has_company = self.lineup is not None and len(self.lineup.members) > 1
+        if has_company and (now - self._last_tick > ABSENT_SECONDS or not has_network):
             self._last_away = self._last_led = now
         self._last_tick = now
         self._posts = {
@@ -161,8 +162,7 @@ class Membership:
     @property
     def was_away(self) -> bool:
         """Whether this machine slept or lost its network while training with others, and has met none of them since."""
-        had_company = self.lineup is not None and len(self.lineup.members) > 1
-        return had_company and self._last_away > self._last_contact
+        return self._last_away > self._last_contact
 
     @property
     def is_cut_off(self) -> bool:

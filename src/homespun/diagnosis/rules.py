@@ -428,7 +428,7 @@ def straggler(trace: Trace) -> Iterator[Finding]:
         cause="straggler",
         evidence=f"Process {rank} {symptom}, and the average device waited for {_part_of_run(trace, lost)}.",
         fix=(
-            "Stop other programs on its machine, or leave it out of --device and --hosts. "
+            "Stop other programs on its machine, or train without it. "
             f"A larger batch also divides more evenly: --batch-size {2 * trace.settings['batch_size']}."
         ),
         seconds_lost=lost,
