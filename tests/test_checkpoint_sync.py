@@ -71,9 +71,31 @@ def test_a_machine_that_was_away_gets_the_newest_the_best_and_the_metrics(caplog
 
 def test_machines_that_are_level_exchange_no_file(monkeypatch):
     folders = [machine(name, [1, 2, 3]) for name in "ab"]
-    monkeypatch.setattr(checkpoint_sync, "_Transfer", None)
+    monkeypatch.setattr(checkpoint_sync, "_transfer", None)
     assert [checkpoint.path.parts[0] for checkpoint in sync(*folders)] == ["a", "b"]
     assert sync(machine("c"), machine("d")) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "route"),
+    [
+        ("has has new", (1, 1)),
+        ("new has has", (2, 1)),
+        ("has idle new idle has", (0, 2)),  # An idle one is a machine's second process.
+        ("has new new", (0, 2)),
+        ("has new new new", (0, None)),
+    ],
+)
+def test_a_checkpoint_takes_the_shortest_way(ranks, route, monkeypatch):
+    routes = set()
+    transfer = checkpoint_sync._transfer
+    monkeypatch.setattr(checkpoint_sync, "_transfer", lambda way, *rest: (routes.add(way), transfer(way, *rest)))
+    kinds, folders = ranks.split(), []
+    for rank, kind in enumerate(kinds):
+        folders.append(folders[-1] if kind == "idle" else machine(str(rank), [1, 2] if kind == "has" else []))
+    in_a_group(lambda group: sync_checkpoint(group, folders[group.rank], kinds[group.rank] != "idle"), len(kinds))
+    assert {(way.source, way.hops) for way in routes} == {route}
+    assert all(history(folder) == history(folders[0]) for folder in folders)
 
 
 def test_of_two_copies_of_one_step_the_lower_ranks_wins():
@@ -130,7 +152,7 @@ def test_a_newer_format_is_not_taken_for_damage():
 
 
 class Peer:
-    """A group of two, in which the other process says `holdings` and broadcasts the files of one folder."""
+    """A group of two, in which the other process says `holdings` and sends the files of one folder."""
 
     rank, size = 1, 2
 
@@ -142,9 +164,9 @@ class Peer:
         return json.loads(json.dumps([self.holdings, value]))
 
     def all_gather(self, values):
-        return np.stack([values, values])
+        return np.stack([np.zeros_like(values), values])
 
-    def broadcast(self, values, root):
+    def relay(self, values, root, hops):
         if not self.unsent:
             raise HomespunError("The peer is lost.")
         block, self.unsent = self.unsent[: len(values)], self.unsent[len(values) :]
@@ -186,7 +208,7 @@ def test_nothing_is_replaced_until_what_arrived_has_been_verified(fault):
         ({"step": -1}, "no run can have"),
         ({"state_bytes": 2**40}, "no run can have"),
         ({"tensor_bytes": [1] * 4}, "no run can have"),
-        ({"tensor_bytes": [2**55, 0, 0]}, "Receiving the checkpoint needs"),
+        ({"tensor_bytes": [2**55, 0, 0]}, "Receiving the checkpoint of step 1 needs"),
     ],
 )
 def test_what_a_peer_announces_is_bounded(changes, message):

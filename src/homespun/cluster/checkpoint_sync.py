@@ -7,7 +7,9 @@ Nothing of theirs is replaced until what replaces it has arrived and been verifi
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -64,23 +66,48 @@ class _Summary(BaseModel):
         """Of two checkpoints of one step, the one saved after its validation is the later."""
         return self.finished, self.step, self.validated
 
+    def is_same(self, other: "_Summary") -> bool:
+        return (self.progress, self.digest) == (other.progress, other.digest)
+
     @property
     def sizes(self) -> dict[str, int]:
         tensors = {name: count for name, count in zip(FILES, self.tensor_bytes, strict=True) if count}
         return tensors | {STATE: self.state_bytes}
 
-    @property
-    def total_bytes(self) -> int:
-        return sum(self.sizes.values())
-
 
 class _Holdings(BaseModel):
     """What one process's run folder holds. Only the process that writes to a folder speaks for it."""
 
+    writes: bool = True
     newest: _Summary | None = None  # It has been verified.
     best: _Summary | None = None  # If it is an earlier one than the newest.
     metrics_bytes: int = Field(default=0, ge=0, le=MAX_METRICS_BYTES)
     all_damaged: bool = False
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How one checkpoint goes from the rank `source` to those that want it, as one process sees that."""
+
+    group: ProcessGroup
+    source: int
+    hops: int | None  # How many ranks after the source pass it along, or None if it is broadcast.
+    receives: bool
+    speaks: bool  # One process on each machine shows the progress.
+
+    def blocks(self, path: Path, file_bytes: int, progress: TransferProgress) -> Iterator[bytes]:
+        """The content that the file has on the source. Every process must take all the blocks."""
+        for start in range(0, file_bytes, BLOCK_BYTES):
+            block = np.zeros(min(BLOCK_BYTES, file_bytes - start), np.uint8)
+            if self.group.rank == self.source:
+                with path.open("rb") as file:
+                    file.seek(start)
+                    file.readinto(block.data)
+            if self.hops is None:
+                yield self.group.broadcast(block, self.source).tobytes()
+            else:
+                yield self.group.relay(block, self.source, self.hops).tobytes()
+            progress.advance(len(block))
 
 
 class _Damaged(HomespunError):
@@ -89,7 +116,7 @@ class _Damaged(HomespunError):
 
 def sync_checkpoint(group: ProcessGroup, folder: RunFolder, writes: bool) -> Checkpoint | None:
     """Every process calls this. `writes` is true for the one process that writes to each copy of the run folder."""
-    own = _look_at(folder) if writes else _Holdings()
+    own = _look_at(folder) if writes else _Holdings(writes=False)
     try:
         by_rank = [_Holdings.model_validate(fields) for fields in group.all_gather_json(own.model_dump())]
     except ValidationError:
@@ -100,26 +127,22 @@ def sync_checkpoint(group: ProcessGroup, folder: RunFolder, writes: bool) -> Che
         if any(holdings.all_damaged for holdings in by_rank):
             raise InputError(f"Every checkpoint of {folder.path} is damaged. Restore one, or train with --overwrite.")
         return None
-    source = max(progress, key=lambda rank: progress[rank])
-    newest, best = by_rank[source].newest, by_rank[source].best
+    winner = by_rank[max(progress, key=lambda rank: progress[rank])]
+    newest, best = winner.newest, winner.best
     assert newest
 
-    wants_newest = writes and not _is_same(own.newest, newest)
-    wants_best = writes and best is not None and not _has_validated(folder, best)
-    wanted_bytes = newest.total_bytes + by_rank[source].metrics_bytes if wants_newest else 0
-    wanted_bytes += best.total_bytes if best and wants_best else 0
-    require_space(wanted_bytes, folder.checkpoints.folder, "the checkpoint", "Free some space there.")
-    wishes = group.all_gather(np.array([wants_newest, wants_best]))  # (ranks, 2)
-
-    if wishes[:, 0].any():
-        transfer = _Transfer(group, folder, source, wants_newest, speaks=writes)
-        transfer.checkpoint(newest, f"the checkpoint of step {newest.step}", by_rank[source].metrics_bytes)
-    if best and wishes[:, 1].any():
-        try:
-            transfer = _Transfer(group, folder, source, wants_best, speaks=writes)
-            transfer.checkpoint(best, f"the best checkpoint (step {best.step})")
-        except _Damaged as error:  # Training does not need it.
-            log.warning("%s This machine goes on without it.", error)
+    # Any machine that has the same checkpoint as the winner may send it.
+    holders = {rank: each.newest for rank, each in enumerate(by_rank) if each.newest and newest.is_same(each.newest)}
+    if route := _find_route(group, by_rank, holders, wants=writes and group.rank not in holders):
+        what = f"the checkpoint of step {newest.step}"
+        _transfer(route, folder, holders[route.source], what, by_rank[route.source].metrics_bytes)
+    if best:
+        holders = {rank: each.best for rank, each in enumerate(by_rank) if each.best and best.is_same(each.best)}
+        if route := _find_route(group, by_rank, holders, wants=writes and not _has_validated(folder, best)):
+            try:
+                _transfer(route, folder, holders[route.source], f"the best checkpoint (step {best.step})")
+            except _Damaged as error:  # Training does not need it.
+                log.warning("%s This machine goes on without it.", error)
     if writes:
         _set_aside_other_histories(folder, newest, best)
     group.barrier()  # Before this, a process that shares the folder could find the checkpoint half written.
@@ -147,10 +170,6 @@ def _look_at(folder: RunFolder) -> _Holdings:
     return holdings
 
 
-def _is_same(own: _Summary | None, other: _Summary) -> bool:
-    return own is not None and (own.progress, own.digest) == (other.progress, other.digest)
-
-
 def _has_validated(folder: RunFolder, summary: _Summary) -> bool:
     """Machines that took a step together have the same validation loss, even if they round the weights differently."""
     try:
@@ -173,60 +192,54 @@ def _set_aside_other_histories(folder: RunFolder, newest: _Summary, best: _Summa
         folder.checkpoints.set_aside(own_best.path)
 
 
-class _Transfer:
-    """Broadcasts from the folder of rank `source`. Every process takes part, and those that `receive` write."""
+def _find_route(
+    group: ProcessGroup, by_rank: Sequence[_Holdings], holders: Collection[int], wants: bool
+) -> _Route | None:
+    """The shortest way around the ring from one of the `holders` to all that want the checkpoint, if any does."""
+    receivers = np.flatnonzero(group.all_gather(np.array([wants]))).tolist()
+    if not receivers:
+        return None
+    hops, source = min((max((rank - holder) % group.size for rank in receivers), holder) for holder in holders)
+    # A relayed block crosses one link after another. A broadcast takes as long as up to two, and loads every link.
+    machines_on_the_way = sum(by_rank[(source + hop) % group.size].writes for hop in range(1, hops + 1))
+    return _Route(group, source, hops if machines_on_the_way <= 2 else None, wants, by_rank[group.rank].writes)
 
-    def __init__(self, group: ProcessGroup, folder: RunFolder, source: int, receives: bool, speaks: bool) -> None:
-        self.group = group
-        self.folder = folder
-        self.source = source
-        self.receives = receives
-        self.speaks = speaks
 
-    def checkpoint(self, summary: _Summary, what: str, metrics_bytes: int | None = None) -> None:
-        """With `metrics_bytes`, the metrics go with it."""
-        total_bytes = summary.total_bytes + (metrics_bytes or 0)
-        action = f"Fetching {what} from another machine" if self.receives else f"Another machine is fetching {what}"
-        if self.speaks:
-            log.info("%s: %s", action, size(total_bytes))
-        progress = TransferProgress(action, total_bytes if self.speaks else 0)
+def _transfer(route: _Route, folder: RunFolder, summary: _Summary, what: str, metrics_bytes: int = 0) -> None:
+    """With `metrics_bytes`, the metrics go with the checkpoint."""
+    total_bytes = sum(summary.sizes.values()) + metrics_bytes
+    if route.receives:
+        require_space(total_bytes, folder.checkpoints.folder, what, "Free some space there.")
+    action = f"Fetching {what} from another machine" if route.receives else f"Another machine is fetching {what}"
+    if route.speaks:
+        log.info("%s: %s", action, size(total_bytes))
+    progress = TransferProgress(action, total_bytes, quiet=not route.speaks)
 
-        path = self.folder.checkpoints.path(summary.step)
-        files = {name: self._broadcast(path / name, count, progress) for name, count in summary.sizes.items()}
-        metrics = self._broadcast(self.folder.metrics, metrics_bytes or 0, progress)
-        if not self.receives:
-            for blocks in (*files.values(), metrics):
-                for _ in blocks:
-                    pass
-            return
+    # These generators share the link, so every process runs them in this order.
+    path = folder.checkpoints.path(summary.step)
+    files = {name: route.blocks(path / name, count, progress) for name, count in summary.sizes.items()}
+    metrics = route.blocks(folder.metrics, metrics_bytes, progress)
+    if not route.receives:
+        for _ in chain(*files.values(), metrics):
+            pass
+        return
 
-        with new_folder(path) as partial:
-            for name, blocks in files.items():
-                write_blocks(partial / name, blocks)
-            _verify(partial, summary)
-            # A kill from here on leaves metrics that reach beyond the checkpoint, as after any kill.
-            if metrics_bytes is not None:
-                write_blocks(self.folder.metrics, metrics)
-            if path.exists():  # Another history's copy of this step, or a damaged one.
-                remove_folder(path)
-
-    def _broadcast(self, path: Path, file_bytes: int, progress: TransferProgress) -> Iterator[bytes]:
-        """The content of the file on the source, in blocks."""
-        for start in range(0, file_bytes, BLOCK_BYTES):
-            block = np.zeros(min(BLOCK_BYTES, file_bytes - start), np.uint8)
-            if self.group.rank == self.source:
-                with path.open("rb") as file:
-                    file.seek(start)
-                    file.readinto(block.data)
-            yield self.group.broadcast(block, self.source).tobytes()
-            progress.advance(len(block))
+    with new_folder(path) as partial:
+        for name, blocks in files.items():
+            write_blocks(partial / name, blocks)
+        _verify(partial, summary)
+        # A kill from here on leaves metrics that reach beyond the checkpoint, as after any kill.
+        if metrics_bytes:
+            write_blocks(folder.metrics, metrics)
+        if path.exists():  # Another history's copy of this step, or a damaged one.
+            remove_folder(path)
 
 
 def _verify(path: Path, announced: _Summary) -> None:
     try:
         checkpoint = Checkpoint.open(path)
         checkpoint.verify(*FILES)
-        is_whole = WEIGHTS in checkpoint.checksums and _is_same(_Summary.of(checkpoint), announced)
+        is_whole = WEIGHTS in checkpoint.checksums and announced.is_same(_Summary.of(checkpoint))
     except (ValueError, LookupError, TypeError, AttributeError):  # Its state.json may hold any JSON.
         is_whole = False
     if not is_whole:
