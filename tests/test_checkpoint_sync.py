@@ -2,10 +2,15 @@
 
 import json
 import logging
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
+from supervisor_support import in_threads
 from test_supervisor import in_a_group
 
 from homespun.cluster import checkpoint_sync
@@ -23,7 +28,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(checkpoint_sync, "BLOCK_BYTES", 333)
 
 
-def machine(name, val_losses=(), rounding=0.0, finished=False, files=(WEIGHTS, OPTIMIZER)):
+def machine(name, val_losses=(), rounding=0.0, finished=False, files=(WEIGHTS, OPTIMIZER), values=99):
     """A run folder that has taken a step and saved for each of `val_losses`. At a None, it did not validate."""
     folder = RunFolder(Path(name))
     folder.checkpoints.folder.mkdir(parents=True)
@@ -35,7 +40,7 @@ def machine(name, val_losses=(), rounding=0.0, finished=False, files=(WEIGHTS, O
             rows.append({"step": state.step, "val_loss": val_loss})
         state.finished = finished and state.step == len(val_losses)
         write_metrics(folder.metrics, rows)
-        folder.checkpoints.save(state, dict.fromkeys(files, "w"), lambda name: np.full(99, state.step + rounding))
+        folder.checkpoints.save(state, dict.fromkeys(files, "w"), lambda name: np.full(values, state.step + rounding))
     return folder
 
 
@@ -149,6 +154,34 @@ def test_a_newer_format_is_not_taken_for_damage():
     folder = machine("newer", [1])
     (folder.checkpoints.path(1) / STATE).write_text('{"format_version": 99}')
     assert isinstance(sync(folder)[0], NewerFormat)
+
+
+IN_A_PROCESS = """
+import os, sys
+from pathlib import Path
+from homespun.cluster.addresses import Address
+from homespun.cluster.checkpoint_sync import sync_checkpoint
+from homespun.cluster.collectives import init_process_group
+from homespun.runs.folder import RunFolder
+
+transport, rank, *ports = sys.argv[1:]
+group = init_process_group(transport, int(rank), [Address("127.0.0.1", int(port)) for port in ports], "cpu")
+sync_checkpoint(group, RunFolder(Path(rank)), writes=True)
+group.barrier()
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", [pytest.param("ring", marks=pytest.mark.mlx), "gloo"])
+def test_a_checkpoint_of_several_blocks_is_relayed_between_real_processes(transport):
+    folders = [machine("0"), machine("1", [2]), machine("2", [2, 1, 3], values=1_500_000)]
+    with ExitStack() as stack:
+        ports = [str(stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]) for _ in folders]
+    commands = [[sys.executable, "-c", IN_A_PROCESS, transport, str(rank), *ports] for rank in range(3)]
+    finished = in_threads(lambda rank: subprocess.run(commands[rank], capture_output=True, timeout=120), 3)
+    assert [process.returncode for process in finished] == [0] * 3, finished
+    assert history(folders[0]) == history(folders[1]) == history(folders[2])
 
 
 class Peer:
