@@ -79,7 +79,7 @@ def test_many_files_take_few_requests(sender, monkeypatch):
 def test_a_cut_transfer_goes_on_from_its_last_byte(sender):
     shared = offered(sender)
     sender.cuts = [3, 2, 0]
-    with pytest.raises(Disconnected):  # It dials again only for as long as that brings something.
+    with pytest.raises(Disconnected, match="only the rest"):  # It dials again for as long as that brings something.
         sender.source.fetch(shared, "the data")
     assert sender.calls == 3
     assert shared.find() is None

@@ -28,6 +28,7 @@ from homespun.storage.digests import file_digest, remember_digest
 from homespun.storage.disk_usage import is_link
 from homespun.storage.disks import free_space
 from homespun.storage.files import link_or_copy, new_folder, remove_folder, rename, write_bytes
+from homespun.storage.locks import is_locked
 from homespun.storage.shared_files import (
     LISTING,
     Content,
@@ -147,7 +148,9 @@ class Source:
         """
         listing = self.listing(shared, what)
         ready, incoming = shared.entry / "ready", shared.entry / "incoming"
-        with explain_full_cache(), FileLock(shared.entry / "lock"):  # Of two joiners with one cache, one waits.
+        if not ready.exists() and is_locked(shared.entry / "lock"):
+            log.info("Another process on this machine is receiving %s. Waiting for it.", what)
+        with explain_full_cache(), FileLock(shared.entry / "lock"):
             if ready.exists():
                 damaged = differing_files(ready, listing, what)
                 if not damaged:
@@ -174,9 +177,9 @@ class Source:
             try:
                 with self._connect() as connection:
                     _receive_files(connection, pending, progress, what)
-            except Disconnected:
+            except Disconnected as error:
                 if progress.done_bytes == done_before:
-                    raise
+                    raise Disconnected(f"{error} Joining again fetches only the rest of {what}.") from None
 
 
 class _Incoming:
