@@ -8,8 +8,9 @@ from supervisor_support import CPU, Clock
 
 from homespun.cluster.addresses import Address
 from homespun.cluster.attempt import Attempt
+from homespun.cluster.leadership import ABSENT_SECONDS
 from homespun.cluster.member_status import Member
-from homespun.cluster.membership import ABSENT_SECONDS, Membership
+from homespun.cluster.membership import Membership
 from homespun.cluster.watchdog import Watchdog
 from homespun.cluster.worker_ipc import EXIT_PEER_LOST
 

@@ -8,8 +8,9 @@ from contextlib import closing, contextmanager
 from homespun.cluster.addresses import Address, interfaces
 from homespun.cluster.connection import LinkError, Refused, Rejected
 from homespun.cluster.gateway import Gateway
+from homespun.cluster.leadership import ABSENT_SECONDS
 from homespun.cluster.member_status import FIRST, MAX_MEMBERS, Member, Reply
-from homespun.cluster.membership import ABSENT_SECONDS, Membership
+from homespun.cluster.membership import Membership
 from homespun.cluster.status import FRESH_SECONDS, MAX_STATUS_BYTES, POST_SECONDS
 from homespun.cluster.status_line import StatusLine, serve_statuses
 

@@ -3,8 +3,9 @@
 import logging
 
 from homespun.cluster.connection import LinkError, Rejected, WrongCode
+from homespun.cluster.leadership import ABSENT_SECONDS
 from homespun.cluster.member_status import FIRST, Member
-from homespun.cluster.membership import ABSENT_SECONDS, Membership
+from homespun.cluster.membership import Membership
 
 log = logging.getLogger(__name__)
 
