@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from chat_support import tune, write_chats, write_model
+from link_support import closed_port
 from support import TINY, checkpoint, column, interrupt, metrics, train
 
 import homespun
@@ -183,6 +184,22 @@ def test_cluster_settings_reach_the_supervisor_and_its_workers(monkeypatch):
     with pytest.raises(Opened) as opened:
         train(hosts="127.0.0.1:5000,127.0.0.1:5010", host_index=1)
     assert opened.value.args == (["127.0.0.1:5000", "127.0.0.1:5010"], 1)
+
+
+@covers("machines", "listen")
+@pytest.mark.mlx
+def test_a_run_of_one_machine_can_be_resumed_for_others_to_join(monkeypatch):
+    def results(supervisor, module, payload):
+        raise Opened(payload["settings"]["machines"], checkpoint().state.step)
+
+    interrupt(2)
+    monkeypatch.setattr("homespun.planning.budget.find_device_in_subprocess", find_device)
+    monkeypatch.setattr(Supervisor, "results", results)
+    address, lines = closed_port(), []
+    with pytest.raises(Opened) as opened:
+        train(machines=3, listen=str(address), on_join_line=lines.append)
+    assert opened.value.args == (3, 2)
+    assert lines[0].startswith(f"homespun join {address} ")
 
 
 @covers("image_cache")

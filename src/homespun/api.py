@@ -90,8 +90,10 @@ def train(
     Ctrl-C, or interrupting a notebook's kernel, saves the run. The same call then continues it.
     """
     with printing_notices() if progress else nullcontext():
-        events = run_training(read_settings(settings), on_join_line or print_notice)
-        return _follow(events, progress, on_record)
+        given = read_settings(settings)
+        if on_join_line and not given.machines:
+            raise InputError("on_join_line goes with machines, without which there is no line.")
+        return _follow(run_training(given, on_join_line or print_notice), progress, on_record)
 
 
 @frees_memory

@@ -5,7 +5,7 @@ import time
 
 from homespun.cluster.addresses import Address
 from homespun.cluster.code import Code
-from homespun.cluster.connection import Connection, Disconnected, NotServed, Refused, Unreachable
+from homespun.cluster.connection import Connection, NotServed, Refused, Unreachable
 from homespun.cluster.gateway import Gateway, connect
 from homespun.cluster.transfer import FILES_SERVICE, Offer, Source
 from homespun.errors import HomespunError, InputError
@@ -54,12 +54,8 @@ class OfferedJob:
 
     def description(self) -> SharedJob:
         """It waits for as long as the other machine prepares."""
-        while True:
-            with self._connect(JOB_SERVICE) as connection:
-                try:
-                    return connection.receive_json(SharedJob, MAX_SHARED_JOB_BYTES)
-                except Disconnected as error:
-                    self._pause(f"Asking for the run again. {error}")
+        with self._connect(JOB_SERVICE) as connection:
+            return connection.receive_json(SharedJob, MAX_SHARED_JOB_BYTES)
 
     def _connect(self, service: str) -> Connection:
         """The machine has answered before, so a silence is waited out. A closed port means that its command ended."""

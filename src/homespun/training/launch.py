@@ -12,6 +12,7 @@ from pathlib import Path
 from homespun.charts import draw_runs
 from homespun.cluster.addresses import parse_address
 from homespun.cluster.code import CODE_VARIABLE, Code
+from homespun.cluster.connection import Disconnected, Unreachable
 from homespun.cluster.topology import find_topology
 from homespun.errors import HomespunError, InputError, Stopped
 from homespun.hardware.memory import release_heap
@@ -114,6 +115,8 @@ def run_training(settings: Settings, show_join_line: ShowLine) -> Training:
 
 def join_training(settings: Settings, address: str, typed_code: str | None) -> Training:
     """Take part in another machine's run until it ends. `settings` are only those of this machine."""
+    if typed_code and ":" in typed_code:  # an error about the address would quote the code
+        raise InputError("join takes the address first, and then the code.")
     code = Code.from_environment() if typed_code is None else Code.parse(typed_code)
     if code is None:
         raise InputError(f"join needs the code that the first machine printed after its address, or {CODE_VARIABLE}.")
@@ -127,6 +130,8 @@ def join_training(settings: Settings, address: str, typed_code: str | None) -> T
     except Stopped:
         log.info("Stopped. To join again, run the line that the first machine printed last.")
         raise
+    except (Disconnected, Unreachable) as error:
+        raise HomespunError(f"{error} The same command joins again, and keeps what has been received.") from error
     except OSError as error:
         message = f"This machine has left the run on a system error: {error}. Once that is fixed, it can join again."
         raise HomespunError(message) from error
