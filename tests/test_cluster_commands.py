@@ -208,7 +208,7 @@ def test_every_argument_of_join_reaches_its_settings(monkeypatch):
         "offload": "off",
         "compile": "on",
         "attention_block": 16,
-        "image_cache": 5,
+        "image_cache": 0,
         "profile": True,
         "force": True,
         "trust_remote_code": True,

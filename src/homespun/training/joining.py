@@ -79,7 +79,7 @@ def train_as_joiner(
             world = _world(devices, machines=2)
             shared = offered.description()
             config = shared.settings_for(settings)
-            log.info("Joining the run %s at %s.", config.name, offered.address)
+            log.info("Joining %r at %s.", config.name, offered.address)
 
             own_address = Address(local_ip_towards(offered.address), 0)
             gateway = stack.enter_context(Gateway(own_address, offered.code))
