@@ -111,6 +111,7 @@ def cluster(monkeypatch, caplog):
             self.exit_status = self.error = None
             self.last_heard = float("inf")
             self.wait_seconds = 0.0
+            self.is_connecting = False
             cluster.workers[payload["machine"]] = self
 
         def request_stop(self, signal_number):

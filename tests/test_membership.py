@@ -272,6 +272,19 @@ def test_the_halves_of_a_cut_cluster_both_train_and_then_merge():
     assert min(network.saved.values()) >= furthest
 
 
+def test_a_post_that_was_held_up_by_a_cut_does_not_end_the_next_attempt():
+    network = Network()
+    held_up = network["c"].me
+    network.cut("c", "ab")
+    network.run(SETTLE)
+    network.cuts.clear()
+    assert network.run(8) == ["abc"]
+    attempt = network["a"].me.attempt_id
+    network["a"].membership.answer(held_up)
+    network.run(8)
+    assert network["a"].me.attempt_id == attempt
+
+
 def test_a_machine_that_joins_a_stand_in_finds_the_first_when_its_command_is_started_again():
     network = Network()
     network.kill("a")

@@ -7,11 +7,13 @@ import signal
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from supervisor_support import CPU, Clock, in_threads, poll_quickly
 from support import checkpoint, interrupt, tensors
@@ -25,7 +27,7 @@ from homespun.cluster.rendezvous import HostStatus, Rendezvous
 from homespun.cluster.status import FRESH_SECONDS, Fault
 from homespun.cluster.topology import Topology, choose_transport, find_topology, first_node
 from homespun.cluster.watchdog import BLAME_SECONDS, Watchdog
-from homespun.cluster.worker_ipc import EXIT_PEER_LOST
+from homespun.cluster.worker_ipc import EXIT_PEER_LOST, Assignment, Inbox, WorkerProcess
 from homespun.errors import HomespunError, InputError, Stopped
 from homespun.runs.folder import RunFolder
 from homespun.settings.schema import Settings
@@ -128,6 +130,14 @@ def test_a_malformed_status_is_refused(first_host):
     status, reply = post(meeting, good | {"a field of a later version": 1})
     assert status == 200
     assert [fields["seen_at"] for fields in json.loads(reply) if fields["index"] == 1] == ["127.0.0.1"]
+
+
+def test_a_post_that_arrives_after_a_later_one_is_ignored(first_host):
+    meeting, _ = first_host
+    earlier = host(1, stage="ready")
+    post(meeting, earlier.revised(stage="running").model_dump())
+    _, reply = post(meeting, earlier.model_dump())
+    assert [fields["stage"] for fields in json.loads(reply) if fields["index"] == 1] == ["running"]
 
 
 def test_an_index_is_taken_until_its_host_falls_silent(first_host):
@@ -256,6 +266,7 @@ def stub_workers(monkeypatch):
             self.exit_status = stubs.exit_statuses.pop(0)
             self.last_heard = float("inf")
             self.wait_seconds = 0.0
+            self.is_connecting = False
             self.error = None
             self.ended = False
             inbox.put((self, {"result": assignment.rank}))
@@ -330,7 +341,7 @@ def watched():
     """A watchdog on host 0 of two, whose one worker was last heard at time 0."""
     clock = Clock()
     worker = SimpleNamespace(label=LABELS[0], last_heard=0.0, error=None, exit_status=None, crash_reason=lambda: "Oh")
-    worker.wait_seconds = 0.0
+    worker.wait_seconds, worker.is_connecting = 0.0, False
     hosts = [host(index, ready_id=str(index), wait_seconds={LABELS[index]: 0.0}) for index in (0, 1)]
     watchdog = Watchdog([worker], Attempt("attempt", hosts, ["host 0", "host 1"], index=0), TIMEOUT, clock)
     return SimpleNamespace(watchdog=watchdog, clock=clock, worker=worker, hosts=hosts)
@@ -344,6 +355,36 @@ def test_a_silent_worker_is_frozen_unless_the_whole_machine_slept(watched):
         assert watched.watchdog.check_workers([None]) is None
     watched.clock.now += 1
     assert watched.watchdog.check_workers([None]) == (f"{LABELS[0]} is frozen: no sign of life for 1 min 00 s", (0,))
+
+
+@pytest.mark.slow
+@pytest.mark.mlx
+def test_a_worker_that_waits_for_the_ring_is_not_frozen_and_ends_with_its_supervisor():
+    device = replace(CPU, name="mlx:cpu", threads=1)
+    addresses = loopback_addresses(2)
+    worker = WorkerProcess(
+        "homespun.cluster.link_test", Assignment(0, 0, "ring", addresses, LABELS, device), {}, Inbox()
+    )
+    try:
+        while not psutil.Process(worker.process.pid).net_connections():  # Until it listens for a peer that never comes.
+            time.sleep(0.1)
+        clock = Clock()
+        clock.now = time.monotonic()
+        watchdog = Watchdog([worker], Attempt("attempt", [host()], ["host 0"], index=0), TIMEOUT, clock)
+        for _ in range(2 * TIMEOUT):
+            clock.now += 1
+            assert watchdog.check_workers([None]) is None
+        assert worker.wait_seconds > 0
+        worker.process.stdin.close()
+        worker.process.wait(TIMEOUT)
+    finally:
+        worker.end()
+
+
+def test_all_statuses_grow_old_when_the_first_host_is_gone_and_it_is_named():
+    hosts = [host(0, age=TIMEOUT - 0.5), host(1, age=TIMEOUT + 0.5), host(2)]
+    watchdog = Watchdog([], Attempt("attempt", hosts, ["host 0", "host 1", "host 2"], index=2), TIMEOUT)
+    assert watchdog.check_machines(hosts).reason.startswith("host 0 has not answered")
 
 
 def test_a_crash_is_a_fault_but_an_error_is_raised(watched):

@@ -54,7 +54,7 @@ class Leadership:
         self._last_contact = self._last_away = -math.inf
 
     def update(self, **changes: Any) -> None:
-        self.me = self.me.replace(**changes)
+        self.me = self.me.revised(**changes)
 
     def get_ready(self) -> None:
         self._times_ready += 1
@@ -82,7 +82,8 @@ class Leadership:
         earlier = self._posts.get(member.nonce)
         if member.number is None and self.me.leads:
             member = member.replace(number=(earlier and earlier.member.number) or self._highest_number + 1)
-        if earlier or len(self._posts) < MAX_MEMBERS:
+        is_wanted = not member.is_outdated_by(earlier.member) if earlier else len(self._posts) < MAX_MEMBERS
+        if is_wanted:
             self._posts[member.nonce] = _Post(member.replace(age=0.0), now)
             if self._may_take_part(member):
                 self._last_contact = now

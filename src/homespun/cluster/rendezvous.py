@@ -80,7 +80,7 @@ class Rendezvous:
 
     def update(self, **changes: Any) -> None:
         """Change fields of this host's status. The others see them after its next post."""
-        self.status = self.status.replace(**changes)
+        self.status = self.status.revised(**changes)
 
     def statuses(self) -> list[HostStatus | None]:
         """Every host's latest status, by index, with None for a host that has not been heard from."""
@@ -129,7 +129,8 @@ class Rendezvous:
         previous = self._posted.get(status.index)
         if previous and previous.status.nonce != status.nonce and now - previous.time < FRESH_SECONDS:
             return None
-        self._posted[status.index] = _Received(status.replace(age=0.0), now)
+        if not (previous and status.is_outdated_by(previous.status)):
+            self._posted[status.index] = _Received(status.replace(age=0.0), now)
         return self._all()
 
     def _record_json(self, body: bytes, ip: str) -> list[HostStatus] | None:

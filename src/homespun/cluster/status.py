@@ -54,6 +54,8 @@ class MachineStatus(BaseModel):
     exit_status: int = 1  # Goes with `error`.
     left: bool = False
 
+    # It grows with every change. A post that was under way when a link was cut may arrive after later ones.
+    revision: int = 0
     age: float = 0.0  # Seconds since it was posted. Machines' clocks differ, so each adds the time that it held it for.
 
     @classmethod
@@ -77,6 +79,13 @@ class MachineStatus(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    def revised(self, **changes: Any) -> Self:
+        """As `replace`, for a machine that changes its own status."""
+        return self.replace(**changes, revision=self.revision + 1)
+
+    def is_outdated_by(self, other: "MachineStatus") -> bool:
+        return self.nonce == other.nonce and self.revision < other.revision
 
     def older(self, seconds: float) -> Self:
         return self.replace(age=self.age + seconds)

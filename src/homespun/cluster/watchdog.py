@@ -53,7 +53,7 @@ class Watchdog:
 
         for worker, exit_status in zip(self._workers, exit_statuses, strict=True):
             if exit_status is None:
-                if machine_slept:  # Then the worker's silence proves nothing.
+                if machine_slept or worker.is_connecting:  # Then the worker's silence proves nothing.
                     worker.last_heard = max(worker.last_heard, now)
                 if now - worker.last_heard > self._timeout:
                     reason = f"{worker.label} is frozen: no sign of life for {duration(self._timeout)}"
@@ -74,7 +74,6 @@ class Watchdog:
         silence_limit = FRESH_SECONDS if connection_broke else self._timeout
 
         wait_seconds: dict[str, float | None] = {}
-        # All statuses come through the machine at index 0, and all grow old when it is gone, so it is looked at first.
         for machine, at_start, name in zip(machines, self._attempt.machines, self._attempt.names, strict=True):
             if machine is None or machine.ready_id != at_start.ready_id:
                 return Fault(f"{name} started again")
@@ -84,11 +83,17 @@ class Watchdog:
             if machine.left and connection_broke:
                 return Fault(f"{name} has stopped")
             if machine.age > silence_limit and not machine.left:
-                return Fault(f"{name} has not answered for {duration(machine.age)}")
+                return self._silence(machines[0], machine, name)
             wait_seconds |= machine.wait_seconds
         if connection_broke:
             return Fault((tunnel_fault or "The connection between the processes broke").rstrip("."), self._everyone)
         return self._check_waits(self._unexcused(wait_seconds))
+
+    def _silence(self, hub: MachineStatus | None, silent: MachineStatus, name: str) -> Fault:
+        """All statuses come through the machine at index 0, so when that is gone, they all grow old together."""
+        if hub and hub.age > FRESH_SECONDS:
+            silent, name = hub, self._attempt.names[0]
+        return Fault(f"{name} has not answered for {duration(silent.age)}")
 
     def _connection_broke(self, peer_is_gone: bool) -> bool:
         """Whether it broke so long ago that the cause would be known by now."""

@@ -3,7 +3,8 @@
 They talk in lines of JSON over the worker's standard input and output:
 
     to the worker     {"assignment": ..., "payload": ...} first, and perhaps {"stop": signal number} later
-    from the worker   {"wait_seconds": ...} as a heartbeat, {"log": ..., "level": ...}, {"result": ...}, {"error": ...}
+    from the worker   {"wait_seconds": ...} as a heartbeat, {"log": ..., "level": ...}, {"result": ...}, {"error": ...},
+                      and {"connecting": ...} before and after it connects to the others
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from typing import Any, NoReturn
 
 from homespun.cluster.addresses import Address
 from homespun.cluster.code import CODE_VARIABLE
-from homespun.cluster.collectives import PeerLost, ProcessGroup, init_process_group
+from homespun.cluster.collectives import SLOW_TIMEOUTS, PeerLost, ProcessGroup, init_process_group
 from homespun.cluster.topology import Transport
 from homespun.errors import HomespunError, Stopped
 from homespun.hardware.devices import Device, configure_allocator
@@ -39,6 +40,17 @@ EXITS_AFTER_SIGNAL = range(129, 160)  # 128 + n: the worker saved and stopped, a
 HEARTBEAT_SECONDS = 0.5
 PROGRESS_SECONDS = 5.0  # Progress is reported for this long, so that every host hears of it.
 IMPORT_SECONDS = 20.0  # Allowed for imports before the first heartbeat, on top of the time-out.
+
+# It waits, without reading, for the other end of its standard input to close, and then kills its parent.
+GUARD = """
+import os, select, signal, sys
+parent = int(sys.argv[1])
+poll = select.poll()
+poll.register(0, select.POLLHUP)
+while os.getppid() == parent:
+    if poll.poll(500) and os.getppid() == parent:
+        os.kill(parent, signal.SIGKILL)
+"""
 
 
 @dataclass(frozen=True)
@@ -70,7 +82,8 @@ class WorkerProcess:
     def __init__(self, module: str, assignment: Assignment, payload: Message, inbox: "Inbox") -> None:
         self.label = assignment.labels[assignment.rank]
         self.last_heard = time.monotonic() + IMPORT_SECONDS
-        self.wait_seconds: float | None = 0.0  # As in `MachineStatus`.
+        self._wait_seconds: float | None = 0.0
+        self._connecting_since: float | None = None
         self.error: str | None = None
         self._stderr = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (closed in `end`)
         threads = str(assignment.device.threads)
@@ -97,6 +110,17 @@ class WorkerProcess:
         if self._reader.is_alive():
             return None
         return self.process.wait()
+
+    @property
+    def is_connecting(self) -> bool:
+        """MLX holds the GIL while its ring connects, so meanwhile the worker sends no heartbeat."""
+        return self._connecting_since is not None
+
+    @property
+    def wait_seconds(self) -> float | None:
+        """As in `MachineStatus`. Connecting includes imports on every machine, so it counts as a slow collective."""
+        since = self._connecting_since  # Read once, since another thread sets it.
+        return self._wait_seconds if since is None else (time.monotonic() - since) / SLOW_TIMEOUTS
 
     def request_stop(self, signal_number: int) -> None:
         """Ask the worker to save and exit."""
@@ -134,7 +158,9 @@ class WorkerProcess:
             except ValueError:  # A kill can cut a line short.
                 continue
             if "wait_seconds" in message:
-                self.wait_seconds = message["wait_seconds"]
+                self._wait_seconds = message["wait_seconds"]
+            elif "connecting" in message:
+                self._connecting_since = time.monotonic() if message["connecting"] else None
             elif "error" in message:
                 self.error = message["error"]
             else:
@@ -171,9 +197,12 @@ class WorkerChannel(logging.Handler):
     def join(self) -> ProcessGroup:
         """Connect to the other workers."""
         assignment = self.assignment
-        self._group = init_process_group(
-            assignment.transport, assignment.rank, assignment.addresses, assignment.device.name
-        )
+        self.send(connecting=True)
+        with self._guard() if assignment.transport == "ring" else contextlib.nullcontext():
+            self._group = init_process_group(
+                assignment.transport, assignment.rank, assignment.addresses, assignment.device.name
+            )
+        self.send(connecting=False)
         return self._group
 
     def note_progress(self) -> None:
@@ -200,6 +229,17 @@ class WorkerChannel(logging.Handler):
             if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
                 signal.signal(number, stop)
                 signal.siginterrupt(number, False)  # A transport would take an interrupted call for a lost peer.
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Have another process do what `_listen` cannot while the GIL is held: end this one if its supervisor goes."""
+        with subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", GUARD, str(os.getpid())], stdin=self._requests
+        ) as guard:
+            try:
+                yield
+            finally:
+                guard.kill()
 
     def _listen(self) -> None:
         for line in self._requests:
