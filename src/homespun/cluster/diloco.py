@@ -6,17 +6,16 @@ import numpy as np
 
 from homespun.backends.engine import Engine
 from homespun.cluster.collectives import ProcessGroup
+from homespun.cluster.delta_exchange import mean_deltas
 from homespun.cluster.distributed import Distributed
 from homespun.cluster.load_balancing import LoadBalancer
 from homespun.cluster.parallel import LocalWork, Reduced
-from homespun.model.quantization import PARTS, QuantConfig, dequantize, quantize
 from homespun.optim.rules import Rates
 from homespun.storage.safetensors_io import Array
 
 # The outer optimizer is SGD with Nesterov momentum, as in the paper. The two values are tuned.
 OUTER_LR = 0.8
 OUTER_MOMENTUM = 0.5
-DELTAS = QuantConfig(bits=4, group=64)  # how each process's change to the weights is sent
 
 
 class DiLoCo(Distributed):
@@ -30,10 +29,10 @@ class DiLoCo(Distributed):
         self.local_steps = local_steps
         self.sync_every = local_steps
         self.global_weights = {name: np.array(engine.get_tensor(name)) for name in self.trained_names}
-        self.momentum = {
-            name: np.array(saved[f"{name}:outer"]) if f"{name}:outer" in saved else np.zeros_like(weight)
-            for name, weight in self.global_weights.items()
-        }
+        self.momentum = {name: np.zeros_like(weight) for name, weight in self.global_weights.items()}
+        for name, momentum in self.momentum.items():
+            if f"{name}:outer" in saved:
+                momentum[...] = saved[f"{name}:outer"].reshape(momentum.shape)  # older checkpoints have no scalars
         self.steps_since_sync = 0
         self.count_since_sync = 0.0  # the sum of this process's denominators, which weights its change
         self.count_this_step = 0.0
@@ -46,7 +45,7 @@ class DiLoCo(Distributed):
         # Each process clips by its own norm, but a step that is not finite in one is skipped in all.
         all_finite = np.isfinite(gathered.grad_norms).all()
         grad_norm = float(gathered.grad_norms[self.group.rank]) if all_finite else np.inf
-        return Reduced(gathered.loss_sum, grad_norm, gathered.exchange_seconds, gathered.devices)
+        return gathered.reduced(grad_norm)
 
     def optimizer_step(self, rates: Rates | None) -> None:
         had_rows = self.count_this_step > 0
@@ -58,8 +57,9 @@ class DiLoCo(Distributed):
         if not self.steps_since_sync:
             return
         counts = self.all_gather(self.count_since_sync)[:, 0]
-        shares = (counts / counts.sum()).astype(np.float32)
-        self.engine.load_tensors(self._outer_update(shares))
+        if counts.any():  # or else no process has changed its weights
+            shares = (counts / counts.sum()).astype(np.float32)
+            self.engine.load_tensors(self._outer_update(shares))
         self.steps_since_sync = 0
         self.count_since_sync = 0.0
 
@@ -68,33 +68,23 @@ class DiLoCo(Distributed):
 
     def _outer_update(self, shares: Array) -> Iterator[tuple[str, Array]]:
         """This runs in NumPy on the same bytes in every process, so that all end with the same weights."""
-        for name, weight in self.global_weights.items():
-            deltas = self._all_gather_quantized(weight - self.engine.get_tensor(name))
-            mean_delta = sum(share * delta for share, delta in zip(shares, deltas, strict=True))
+        deltas = (weight - self.engine.get_tensor(name) for name, weight in self.global_weights.items())
+        means = mean_deltas(self.group, deltas, shares)
+        for (name, weight), mean_delta in zip(self.global_weights.items(), means, strict=True):
             self.momentum[name] = OUTER_MOMENTUM * self.momentum[name] + mean_delta
             weight -= OUTER_LR * (mean_delta + OUTER_MOMENTUM * self.momentum[name])
             yield name, weight.copy()
 
-    def _all_gather_quantized(self, delta: Array) -> Iterator[Array]:
-        """Every process's delta, this one's included, after a round trip through 4 bits."""
-        # The largest value is factored out, because small changes would underflow the 16-bit scales.
-        largest = np.float32(np.abs(delta).max() or 1)
-        padding = -delta.size % DELTAS.group
-        groups = np.pad(delta.reshape(-1) / largest, (0, padding)).reshape(-1, DELTAS.group)
-        parts = {"largest": np.array([largest])} | quantize(groups, DELTAS)
 
-        message = np.concatenate([part.reshape(-1).view(np.uint8) for part in parts.values()])
-        for received in self.group.all_gather(message):
-            theirs = _split_like(received, parts)
-            values = dequantize({part: theirs[part] for part in PARTS}, DELTAS)
-            yield (values.reshape(-1)[: delta.size] * theirs["largest"][0]).reshape(delta.shape)
+def diloco_alone(engine: Engine, local_steps: int, saved: Mapping[str, Array]) -> DiLoCo:
+    """For the one process that is left of a cluster. Its outer updates go on, so the others can return to them."""
+    balancer = LoadBalancer(["the only process"], [1.0], sharded=False, local_steps=local_steps)
+    return DiLoCo(engine, _GroupOfOne(rank=0, size=1), balancer, local_steps, saved)
 
 
-def _split_like(message: Array, parts: Mapping[str, Array]) -> dict[str, Array]:
-    """Read bytes back as arrays with the types and shapes of `parts`."""
-    arrays = {}
-    start = 0
-    for name, part in parts.items():
-        arrays[name] = message[start : start + part.nbytes].view(part.dtype).reshape(part.shape)
-        start += part.nbytes
-    return arrays
+class _GroupOfOne(ProcessGroup):
+    def _all_reduce(self, values: Array) -> None:
+        """The values are their own sum."""
+
+    def _all_gather(self, data: Array) -> Array:
+        return data

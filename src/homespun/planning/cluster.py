@@ -7,7 +7,7 @@ from homespun.backends.costs import costs_for
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.time_terms import count_micro_batches
 from homespun.backends.workload import FLOAT32, Workload, bytes_when_frozen, itemsize_of
-from homespun.cluster.diloco import DELTAS
+from homespun.cluster.delta_exchange import exchange_traffic
 from homespun.cluster.load_balancing import assign_by_speed
 from homespun.hardware.bandwidths import Bandwidths
 from homespun.hardware.devices import Device
@@ -92,9 +92,7 @@ def _bytes_sent(workload: Workload, world_size: int, micro_batches: int, sync_ev
     if workload.shards > 1:
         return _sharded_bytes(workload, micro_batches, precision) * peers / world_size
     if sync_every > 1:
-        # DiLoCo sends each process's quantized change to every other. A group has a 16-bit scale and a 16-bit bias.
-        bits_per_weight = DELTAS.bits + 32 / DELTAS.group
-        return peers * workload.trained_parameters * bits_per_weight / 8 / sync_every
+        return exchange_traffic(workload.trained_parameters, world_size).sent_bytes / sync_every
     # A ring all-reduce sends the whole gradient almost twice.
     return 2 * FLOAT32 * workload.trained_parameters * peers / world_size
 

@@ -51,7 +51,7 @@ def memory_parts(workload: Workload, device: Device, execution: ExecutionConfig)
         tower_weights = _frozen_tower_bytes(workload.model_spec, itemsize)
         parts["weights"] -= tower_weights
         parts["vision"] = tower_weights + micro_batch.vision
-    if workload.processes > 1:
+    if workload.processes > 1 or workload.local_steps:
         parts["exchange"] = costs.exchange_buffers(workload)
     if workload.shards > 1:
         parts = _sharded(parts, workload)

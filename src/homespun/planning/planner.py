@@ -25,6 +25,7 @@ class World(NamedTuple):
     size: int = 1
     uses_ring: bool = False  # whether they exchange over MLX's ring, and not over torch.distributed
     sharded: bool | None = None  # None leaves it to the planner. Workers are told what their supervisors agreed on
+    was_cluster: bool = False  # with a size of 1: the others have left, and `sync_every` still holds
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ def plan_run(
 
     def plan(sharded: bool) -> RunPlan:
         part = workload.for_cluster(world.size, sharded, config.sync_every)
+        if world.was_cluster:
+            part = replace(part, local_steps=config.sync_every > 1)
         # Equal devices get equal plans, and a cluster may have hundreds.
         plans = {device: _plan_device(part, config, device, resumed) for device in dict.fromkeys(devices)}
         return RunPlan([plans[device] for device in devices], world._replace(sharded=sharded))
@@ -110,7 +113,10 @@ def sharding_obstacle(workload: Workload, config: RunConfig, world: World) -> st
     if config.offload == "on":
         return "offload is on, and FSDP and offloading do not combine"
     if world.uses_ring:
-        return "FSDP needs PyTorch on every device, and one operating system on every machine"
+        return (
+            "FSDP needs PyTorch on every device and one operating system on every machine, "
+            "and cannot go through the tunnel of --machines or HOMESPUN_CODE"
+        )
     if not workload.model_spec.config.is_native_text_model:
         return "only text models that Homespun's own decoder computes can be"
     if config.optimizer == "shampoo":

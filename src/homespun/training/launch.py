@@ -18,8 +18,9 @@ from homespun.errors import HomespunError, InputError, Stopped
 from homespun.hardware.memory import release_heap
 from homespun.planning.budget import single_device
 from homespun.planning.claims import starting_run
+from homespun.planning.planner import World
 from homespun.results import readable
-from homespun.runs.checkpoints import FILES
+from homespun.runs.checkpoints import FILES, OUTER
 from homespun.runs.folder import REFERENCE, RUNS, RunFolder
 from homespun.runs.measures import scores_of
 from homespun.runs.metrics import Record, read_metrics
@@ -170,9 +171,6 @@ def _stopped_message(folder: RunFolder, overwrite: bool, must_drop_overwrite: bo
 
 
 def _train_on_one_device(settings: Settings, device_name: str) -> Generator[StepEvent]:
-    if settings.shard or settings.sync_every > 1:
-        log.warning("shard and sync_every concern several devices. On one, every step is an ordinary step.")
-
     with Run(settings) as run:  # resolves the settings
         if settings.lr_sweep:
             require_a_loss_to_sweep(run.spec.config)
@@ -184,7 +182,11 @@ def _train_on_one_device(settings: Settings, device_name: str) -> Generator[Step
             announce_finished(run.folder)
             return
 
-        job, run_plan = load_and_plan(run, [device], resumed=checkpoint.state if checkpoint else None)
+        # A run that has taken outer updates keeps to them, so that its momentum is right if the others return.
+        world = World(was_cluster=checkpoint is not None and OUTER in checkpoint.checksums)
+        if settings.shard or (settings.sync_every > 1 and not world.was_cluster):
+            log.warning("shard and sync_every concern several devices. On one, every step is an ordinary step.")
+        job, run_plan = load_and_plan(run, [device], world, checkpoint.state if checkpoint else None)
         [plan] = run_plan.devices
 
         if not run.resuming:

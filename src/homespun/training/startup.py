@@ -8,6 +8,7 @@ from typing import Any
 
 from homespun.backends.engine import Engine
 from homespun.backends.roofline import measured_roofline
+from homespun.cluster.diloco import diloco_alone
 from homespun.cluster.parallel import Parallel, SingleDevice
 from homespun.diagnosis.machines import device_findings
 from homespun.errors import Stopped
@@ -48,14 +49,14 @@ def open_trainer(
     folder: RunFolder | None = None,
     checkpoint: Checkpoint | None = None,
     received_signal: Callable[[], int] = lambda: 0,
-    make_parallel: MakeParallel = lambda engine, saved: SingleDevice(engine),
+    make_parallel: MakeParallel | None = None,
     note_progress: Callable[[], None] = lambda: None,
     neighbours: Neighbours = ALONE,
     labels: Sequence[str] = (),
 ) -> Iterator[Trainer]:
     """Without a `folder`, nothing is written. `note_progress` is called between tensors, micro-batches and layers.
 
-    `labels` name a cluster's processes.
+    `make_parallel` and `labels`, which name the processes, are for a cluster.
     """
 
     def check_in() -> None:
@@ -102,7 +103,7 @@ def open_trainer(
             stack.callback(engine.close_files)
             if engine.execution.offload != plan.execution.offload:  # memory ran out while loading
                 plan = plan.with_execution(engine.execution)
-            parallel = make_parallel(engine, saved)
+            parallel = make_parallel(engine, saved) if make_parallel else _alone(job, plan, engine, saved)
 
             config = _with_intervals(job, plan, parallel, state)
             clock = RunClock(config, job.workload.steps, monitor.clock, started, validation_steps(plan, job.val))
@@ -119,6 +120,12 @@ def open_trainer(
             trainer = Trainer(job, parallel, state, clock, guard, monitor, recorder, received_signal, check_in)
             trainer.policy.teacher = teacher
             yield trainer
+
+
+def _alone(job: Job, plan: DevicePlan, engine: Engine, saved: Mapping[str, Array]) -> Parallel:
+    if plan.workload.local_steps:
+        return diloco_alone(engine, job.config.sync_every, saved)
+    return SingleDevice(engine)
 
 
 def _saved_tensors(job: Job, checkpoint: Checkpoint | None) -> Mapping[str, Array]:

@@ -11,7 +11,7 @@ from homespun.cluster.checkpoint_sync import sync_checkpoint
 from homespun.cluster.data_parallel import DataParallel, Fsdp
 from homespun.cluster.diloco import DiLoCo
 from homespun.cluster.load_balancing import LoadBalancer
-from homespun.cluster.parallel import Parallel, SingleDevice
+from homespun.cluster.parallel import Parallel
 from homespun.cluster.worker_ipc import WorkerChannel, serve
 from homespun.hardware.known_devices import rated_roofline
 from homespun.planning.planner import World, plan_run
@@ -61,7 +61,7 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
             announce_finished(run.folder)
         return
 
-    world = World(group.size, uses_ring=assignment.transport == "ring", sharded=payload["shard"])
+    world = World(group.size, uses_ring=assignment.transport == "ring", sharded=payload["shard"], was_cluster=True)
     resumed = checkpoint.state if checkpoint else None
     device = replace(assignment.device, disabled=payload["disabled"][assignment.local_rank])
     run_plan = plan_run(job.workload, job.config, [device], world, resumed)
@@ -70,8 +70,6 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
     [plan] = run_plan.devices
 
     def make_parallel(engine: Engine, saved: Mapping[str, Array]) -> Parallel:
-        if group.size == 1 and job.config.sync_every == 1:  # the other machines have left, or are yet to join
-            return SingleDevice(engine)
         if not is_first_here:
             for name in SAID_BY_ALL:
                 logging.getLogger(name).setLevel(logging.ERROR)
@@ -98,7 +96,7 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
         folder,
         checkpoint,
         lambda: channel.stop,
-        make_parallel,
+        make_parallel if group.size > 1 else None,  # the other machines may have left, or be yet to join
         channel.note_progress,
         neighbours,
         assignment.labels,
