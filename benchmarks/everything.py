@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import network
+
 from homespun.hardware.devices import find_device_in_subprocess, installed
 
 if __name__ == "__main__":
@@ -28,6 +30,8 @@ if __name__ == "__main__":
     if installed("mlx_lm"):
         runs.append(("pretrain", args.text, "--device", mlx, "--models", "2m"))
         runs.append(("finetune", args.chats, args.val_chats, "--peers", "mlx-lm", "--mlx-device", mlx))
+    if installed("mlx") and network.is_available():
+        runs.append(("tunnel",))
     runs.append(("time_to_loss", args.text, args.val, args.heldout, "--device", torch))
     print(f"{device.label}, {device.threads} threads")
     failed = []
