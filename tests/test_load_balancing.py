@@ -99,8 +99,9 @@ def test_shares_follow_a_change_in_speed_and_ride_out_a_stall():
 def test_a_device_that_was_too_slow_for_a_row_is_tried_again():
     balancer = new_balancer(1.0, 1.0)
     rows = [Load(64, 64)] * 4
-    assert [take_step(balancer, rows, [PYTORCH, Pace(0.0, 0.05)])[0] for _ in range(3)][-1] == [256, 0]
-    assert [take_step(balancer, rows, [PYTORCH, PYTORCH])[0] for _ in range(120)][-1] == [128, 128]
+    fast, slow = Pace(0.0, 0.003), Pace(0.0, 0.05)
+    assert [take_step(balancer, rows, [fast, slow])[0] for _ in range(3)][-1] == [256, 0]
+    assert [take_step(balancer, rows, [fast, fast])[0] for _ in range(120)][-1] == [128, 128]
 
 
 def test_a_device_that_has_had_no_rows_keeps_its_planned_share_of_the_others_speed():

@@ -286,6 +286,15 @@ def test_json_beyond_the_limit_is_refused_by_all_before_it_is_sent(monkeypatch):
     assert in_a_pair(refused) == [1, 1]
 
 
+@pytest.mark.parametrize("transport", ["ring", "gloo"])
+def test_a_group_of_one_needs_no_transport(transport):
+    group = collectives.init_process_group(transport, 0, [closed_port()], "cpu")
+    values = np.arange(5, dtype=np.float32)
+    for result in (group.all_reduce(values.copy()), group.pass_on(values), group.broadcast(values)):
+        np.testing.assert_array_equal(result, values)
+    assert group.all_gather_json({"step": 3}) == [{"step": 3}]
+
+
 # Real processes.
 
 COLLECTIVES = """

@@ -130,8 +130,8 @@ class ProcessGroup(ABC):
         Every process passes the same length and dtype, which arrives bit for bit.
         """
         data = values.view(np.uint8)
-        received = data.copy()
-        for start in range(0, len(data) if self.size > 1 else 0, 4 * BUCKET_SIZE):
+        received = np.empty_like(data)
+        for start in range(0, len(data), 4 * BUCKET_SIZE):
             bucket = slice(start, start + 4 * BUCKET_SIZE)
             with self.waiting():
                 received[bucket] = self._pass_on(data[bucket])
@@ -192,10 +192,25 @@ class ProcessGroup(ABC):
         """Every process's bucket of bytes, in rank order."""
 
 
+class LoneGroup(ProcessGroup):
+    """One process, such as the last that is left of a cluster. MLX's ring would wait for a connection to itself."""
+
+    def __init__(self) -> None:
+        super().__init__(rank=0, size=1)
+
+    def _all_reduce(self, values: Array) -> None:
+        """They are their own sum."""
+
+    def _all_gather(self, data: Array) -> Array:
+        return data
+
+
 def init_process_group(transport: Transport, rank: int, addresses: Sequence[Address], device: str) -> ProcessGroup:
     """Connect to the other processes. This returns once all of them have called it."""
-    from homespun.cluster.transports import RingGroup, TorchGroup  # They extend the class above.
+    from homespun.cluster.transports import RingGroup, TorchGroup  # They extend ProcessGroup.
 
+    if len(addresses) == 1:
+        return LoneGroup()
     if transport == "ring":
         return RingGroup(rank, addresses)
     return TorchGroup(rank, addresses, transport, device)

@@ -135,9 +135,7 @@ class LoadBalancer:
                 f"--sync-every {sync_every} would remove most of that."
             )
 
-        # A step's longest computing differs from step to step, so this compares the steps themselves.
-        step_seconds = np.mean([times.compute_seconds.max() + times.exchange_seconds.min() for times in self.history])
-        alone = [device.pace.seconds(round(np.mean(self.step_works))) for device in self.speeds.devices]
+        alone = [device.pace.seconds(round(np.median(self.step_works))) for device in self.speeds.devices]
         fastest = int(np.argmin(alone))
         if alone[fastest] < step_seconds and not self.sharded:
             log.warning(

@@ -120,8 +120,6 @@ class GradientStep:
             message=lambda: (self.propose(), float(terms.loss), sum_metrics([own.metrics, terms.metrics])),
         )
         reduced = parallel.reduce_gradients(work)._replace(load_balancing_loss=balance.loss if balance else None)
-        if not reduced.messages:
-            reduced = reduced._replace(messages=parallel.all_gather_json(work.message()))
 
         computed = clock() - reduced.exchange_seconds
         # Prefetching is charged only for the time that it took beyond the wait for the device that followed it.
