@@ -125,7 +125,7 @@ class Session:
         with self._lock, contextlib.suppress(ssl.SSLWantReadError):
             self._incoming.write(ciphertext)
             while self._incoming.pending:
-                count = cast(int, self._tls.read(RECORD_BYTES, self._plaintext[length:]))  # type: ignore[arg-type]
+                count = cast(int, self._tls.read(RECORD_BYTES, self._plaintext[length:]))
                 if not count:
                     raise ConnectionError("the other side ended the session")
                 length += count
