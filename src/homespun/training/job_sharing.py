@@ -161,7 +161,7 @@ def _model_code_files(job: Job) -> dict[str, Path]:
 
 
 def _reward_files(job: Job) -> dict[str, Path]:
-    files = {}
+    files: dict[str, Path] = {}
     for position, entry in enumerate(job.config.reward):
         if located := split_file_and_name(entry):
             files |= {f"{position}/{name}": path for name, path in with_neighbours(located[0]).items()}

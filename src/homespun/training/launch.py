@@ -94,7 +94,7 @@ def run_training(settings: Settings, show_join_line: ShowLine) -> Training:
     # Once a run that was started over has work of its own, repeating --overwrite would throw that work away.
     must_drop_overwrite = False
     try:
-        with starting_run(folder.path, len(topology.devices)), keep_awake(), _code_hidden(code), closing(events):
+        with _code_hidden(code), starting_run(folder.path, len(topology.devices)), keep_awake(), closing(events):
             for event in tracked(watched(events, folder), trackers, folder, settings):
                 must_drop_overwrite = settings.overwrite
                 yield event
@@ -124,7 +124,7 @@ def join_training(settings: Settings, address: str, typed_code: str | None) -> T
     topology = find_topology(settings)
     offered = OfferedJob(parse_address(address, "join"), code)
     try:
-        with keep_awake(), _code_hidden(code):
+        with _code_hidden(code), keep_awake():
             # A printed code shows that the first machine has been listening. Scripts may start in any order.
             offered.reach(wait=typed_code is None)
             folder = yield from train_as_joiner(settings, topology, offered)
