@@ -152,12 +152,15 @@ def test_processes_that_divided_a_step_differently_stop():
     rows = [Example(np.zeros(64, int), np.zeros(64, int))] * 4
     reports = []
 
-    def report_from(*estimates):
+    def report_from(*estimates, validations=1):
         group = SimpleNamespace(rank=0, size=2, waiting=lambda slow: nullcontext())
         group.all_gather_json = lambda report: (reports.append(report), [reports[0], report])[1]
         process = Distributed(engine, group, new_balancer(*estimates))
+        for _ in range(validations):
+            process.share(rows[:3])
         process.gather_step(LocalWork(64, 64, lambda: 1.0, process.share(rows)), compute_seconds=1.0)
 
     report_from(1.0, 1.0)
+    report_from(1.0, 1.0, validations=2)  # as when its memory guard repeats one
     with pytest.raises(HomespunError, match="divided a step's rows differently"):
         report_from(3.0, 1.0)

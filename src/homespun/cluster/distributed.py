@@ -29,7 +29,7 @@ class Report(NamedTuple):
     compute_seconds: float
     exchange_seconds: float
     update_seconds: float  # of the step before, by which it began this one late
-    divisions: int  # a checksum of how it has divided all rows so far
+    division: int  # a checksum of its latest division of rows. It may have repeated an earlier one by itself
     message: Any
 
 
@@ -55,13 +55,13 @@ class Distributed(SingleDevice):
         self.balancer = balancer
         self.trained_names = list(engine.model_spec.trained)
         self.row_costs = RowCosts(engine.model_spec)
-        self.divisions = 0
+        self.division = 0
         self.update_seconds = 0.0
 
     def share(self, examples: Sequence[Example]) -> Sequence[Example]:
         rows = by_row(examples)
         owners = self.balancer.assign([self.row_costs(row) for row in rows])
-        self.divisions = zlib.crc32(str(owners).encode(), self.divisions)
+        self.division = zlib.crc32(str(owners).encode())
         own_rows = [row for row, owner in zip(rows, owners, strict=True) if owner == self.group.rank]
         return [example for row in own_rows for example in row]
 
@@ -90,11 +90,11 @@ class Distributed(SingleDevice):
             compute_seconds=round(compute_seconds, 6),
             exchange_seconds=round(work.elapsed() - compute_seconds, 6),
             update_seconds=round(self.update_seconds, 6),
-            divisions=self.divisions,
+            division=self.division,
             message=work.message(),
         )
         reports = [Report(*fields) for fields in self.all_gather_json(own)]
-        if any(report.divisions != own.divisions for report in reports):
+        if any(report.division != own.division for report in reports):
             raise HomespunError("The processes divided a step's rows differently, so its gradient would be wrong.")
 
         devices = DeviceTimes(

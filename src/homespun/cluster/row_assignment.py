@@ -43,7 +43,7 @@ class RowCosts:
         layers = layer_shapes(model_spec, "float32")
         # A weight takes part in three products, or in two if it is frozen. Attention always takes three.
         products = 2 if model_spec.lora else 3
-        self.per_token = products * sum(layer.active_weights for layer in layers)
+        self.per_token = products * max(sum(layer.active_weights for layer in layers), 1)
         self.per_target = products * config.vocab_size * config.width
         attentions = [layer for layer in layers if layer.config.attention and not layer.config.attention.window]
         self.per_pair = 3 * sum(layer.query_width for layer in attentions)
