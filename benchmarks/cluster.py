@@ -226,7 +226,7 @@ if __name__ == "__main__":
     parser.add_argument("--seq-len", type=int, default=1024)
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[8, 16], help="in chats. 8 is Homespun's default")
     parser.add_argument("--delay", type=float, default=0.005, help="seconds from one host to the other")
-    parser.add_argument("--seconds", type=float, default=65, help="for which the LoRA pair is timed at each batch size")
+    parser.add_argument("--seconds", type=float, default=50, help="for which the LoRA pair is timed at each batch size")
     args = parser.parse_args()
     inputs = {"pairs": args.data, "lora": args.chats, "bytes": args.data}
     chosen = args.parts or [name for name in parts if inputs[name]]

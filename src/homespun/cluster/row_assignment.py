@@ -79,7 +79,9 @@ def assign_rows(rows: Sequence[Load], paces: Sequence[Pace]) -> list[int]:
     owners = assign_greedily([row.work for row in rows], paces)
     devices = len(paces)
     ascending = sorted(range(len(rows)), key=lambda index: rows[index])
-    count = sum(devices**power <= MAX_DIVISIONS for power in range(1, min(len(rows), MAX_DIVISIONS.bit_length()) + 1))
+    count = 0
+    while devices > 1 and count < len(rows) and devices ** (count + 1) <= MAX_DIVISIONS:
+        count += 1
     small, large = ascending[:count], ascending[count:]
 
     shares = np.zeros((2, devices, 1), np.int64)  # (work and tokens, devices, divisions)

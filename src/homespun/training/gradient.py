@@ -58,6 +58,7 @@ class GradientStep:
 
         reduced = self._backward(own_rows, own, whole, loss_scale, started, preparing)
         # After a float16 overflow the step is repeated. Skipping it would make the run differ from one in bfloat16.
+        # A void step, of which a process lost a part of the sum, is repeated with the same scale.
         while reduced.is_void or (_overflowed(reduced) and loss_scale > 1):
             self.engine.zero_grad()
             if not reduced.is_void:
