@@ -49,31 +49,55 @@ PUBLISHED = [
 ]
 
 
+def write_config(folder, model):
+    config = dict(zip(KEYS, SHAPES[model], strict=True)) | {"model_type": "llama", "max_position_embeddings": 2**17}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def memory(folder):
     print("| Source | Model | Batch | Their run | Published, GB | Planned, GB |\n|---|---|---|---|--:|--:|")
     for source, model, rows, length, title, settings, published in PUBLISHED:
-        config = dict(zip(KEYS, SHAPES[model], strict=True)) | {"model_type": "llama", "max_position_embeddings": 2**17}
-        (folder / "config.json").write_text(json.dumps(config))
+        write_config(folder, model)
         batch = {"seq_len": length, "batch_size": rows, "micro_batch": rows, "recompute": "on"}
         plan = homespun.plan(model=folder, hardware="a100", **batch | settings)
         print(f"| {source} | {model} | {rows} x {length:,} | {title} | {published:.1f} | {plan.peak_bytes / 1e9:.1f} |")
 
 
-def clusters():
-    links = {"1 Gbit": ("1Gbit", 1), "1 Gbit, `sync_every` 50": ("1Gbit", 50), "100 Gbit": ("100Gbit", 1)}
-    print(f"| Devices | {' | '.join(links)} |\n|---|--:|--:|--:|")
-    alone = homespun.plan(model="124m", hardware="rtx4090", steps=10**4).tokens_per_second
-    for hardware in ("m3-max-64gb,rtx4090", *(f"{2**power}xrtx4090" for power in range(1, 7))):
-        plans = (
-            homespun.plan(model="124m", hardware=hardware, link=link, sync_every=every, steps=10**4)
-            for link, every in links.values()
-        )
-        print(f"| `{hardware}` | {' | '.join(f'{plan.tokens_per_second / alone:.2f}' for plan in plans)} |")
-    print(f"\nOne rtx4090: {alone:,.0f} tokens/s")
+def speedups(job, hardwares, columns):
+    """A table of each cluster's speed, as a multiple of its best device's with the same settings."""
+    print(f"| Devices | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for hardware in hardwares:
+        plans = [homespun.plan(**job | settings, hardware=hardware, steps=10**4) for settings in columns.values()]
+        assert all(plan.fits for plan in plans)
+        print(f"| `{hardware}` | {' | '.join(f'{plan.cluster.speedup:.2f}' for plan in plans)} |")
+
+
+def clusters(folder):
+    write_config(folder, "Llama-3.1-8B")
+    print("QLoRA on Llama-3.1-8B, with rows of 1,024 tokens, on machines that join\n")
+    speedups(
+        {"model": folder, "method": "qlora", "seq_len": 1024, "machines": 2},
+        ["m3-max-64gb,rtx3060", "m3-max-64gb,rtx4090", "2xm3-max-64gb", "2xrtx4090", "4xrtx4090"],
+        {
+            "1 Gbit": {"link": "1Gbit"},
+            "1 Gbit, `batch_size` 32": {"link": "1Gbit", "batch_size": 32},
+            "100 Mbit, `batch_size` 32": {"link": "100Mbit", "batch_size": 32},
+        },
+    )
+    print("\nPretraining 124m. The last column is with --hosts and no code\n")
+    speedups(
+        {"model": "124m"},
+        ["m3-max-64gb,rtx3060", "m3-max-64gb,rtx4090", *(f"{2**power}xrtx4090" for power in range(1, 7))],
+        {
+            "1 Gbit": {"link": "1Gbit", "machines": 2},
+            "1 Gbit, `sync_every` 50": {"link": "1Gbit", "machines": 2, "sync_every": 50},
+            "100 Gbit, `--hosts`": {"link": "100Gbit", "hosts": "127.0.0.1:29500,127.0.0.1:29600"},
+        },
+    )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         memory(Path(scratch))
-    print()
-    clusters()
+        print()
+        clusters(Path(scratch))

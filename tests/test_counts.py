@@ -32,7 +32,8 @@ from homespun.backends.torch import cuda_costs, cuda_step_terms
 from homespun.backends.torch.offload.stash import RamStash
 from homespun.hardware.known_devices import rated_roofline
 from homespun.offload.config import Offload
-from homespun.planning.cluster import plan_cluster
+from homespun.planning.cluster import Member, plan_cluster
+from homespun.planning.exchange import Link
 from homespun.planning.memory import inference_bytes, memory_parts
 
 GB = 1e9
@@ -337,8 +338,8 @@ def test_sharded_chats_are_gathered_once_for_each_packed_micro_batch():
     job = QLORA_8B
     workload = replace(job.workload, batch_size=16).for_cluster(2, sharded=True, sync_every=1)
     link = 1e6  # so slow that nothing else takes time
-    member = (job.device, job.execution, rated_roofline(job.device, job.precision))
-    cluster = plan_cluster(workload, [member] * 2, link, sync_every=1, best_alone=0)
+    member = Member(job.device, job.execution, rated_roofline(job.device, job.precision))
+    cluster = plan_cluster(workload, [member] * 2, Link.rated(link), uses_ring=False, sync_every=1)
     sent = link * workload.step_tokens / cluster.tokens_per_second
     # Half of the layers' 7 billion weights at 4.5 bits, for each of the two passes.
     assert sent == pytest.approx(6.98e9 * 4.5 / 8, rel=0.05)

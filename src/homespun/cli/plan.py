@@ -31,8 +31,6 @@ COMMON_SETTINGS = (
     "device",
     "memory_limit",
 )
-# The share of a step spent on communication from which `train` also warns that the network holds a cluster back.
-SLOW_NETWORK_SHARE = 1 / 3
 METHOD_TITLES = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
 CELL_WIDTH = 22
 
@@ -219,6 +217,9 @@ def _speed(tokens_per_second: float, step_seconds: float) -> str:
 
 
 def _print_cluster(cluster: ClusterPlan) -> None:
+    # Importing the planner would slow every command's start.
+    from homespun.planning.forecast import describe_remedies, describe_speedup
+
     sharded = ", sharded with FSDP" if cluster.sharded else ""
     print_result(f"\nA cluster of {len(cluster.devices)} devices{sharded}. Rows per step:")
     identical_devices = Counter(zip(cluster.devices, cluster.rows, strict=True))
@@ -227,9 +228,9 @@ def _print_cluster(cluster: ClusterPlan) -> None:
         print_result(f"  {rows:>5}  {device}{repeats}")
 
     bandwidth = size(cluster.link_bytes_per_second)
-    print_result(f"Communication takes {cluster.exchange_share:.0%} of a step, at {bandwidth}/s.")
-    if cluster.best_alone:
-        verdict = "faster" if cluster.beats_best_alone else "slower"
-        print_result(f"The cluster is {verdict} than its best device alone ({cluster.best_alone:,.0f} tokens/s).")
-    if cluster.exchange_share > SLOW_NETWORK_SHARE and not cluster.sharded:
-        print_result("A larger --sync-every or --batch-size would spend less of the time on communication.")
+    route = " through the encrypted tunnel" if cluster.tunnelled else ""
+    print_result(f"Communication takes {cluster.exchange_share:.0%} of a step, at {bandwidth}/s{route}.")
+    if cluster.speedup:
+        print_result(f"The cluster is {describe_speedup(cluster)}.")
+    for line in describe_remedies(cluster):
+        print_result(line)

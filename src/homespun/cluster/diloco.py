@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from homespun.backends.engine import Engine
-from homespun.cluster.collectives import ProcessGroup
+from homespun.cluster.collectives import LoneGroup, ProcessGroup
 from homespun.cluster.delta_exchange import mean_deltas
 from homespun.cluster.distributed import Distributed
 from homespun.cluster.load_balancing import LoadBalancer
@@ -79,12 +79,4 @@ class DiLoCo(Distributed):
 def diloco_alone(engine: Engine, local_steps: int, saved: Mapping[str, Array]) -> DiLoCo:
     """For the one process that is left of a cluster. Its outer updates go on, so the others can return to them."""
     balancer = LoadBalancer(["the only process"], [1.0], sharded=False, local_steps=local_steps)
-    return DiLoCo(engine, _GroupOfOne(rank=0, size=1), balancer, local_steps, saved)
-
-
-class _GroupOfOne(ProcessGroup):
-    def _all_reduce(self, values: Array) -> None:
-        """The values are their own sum."""
-
-    def _all_gather(self, data: Array) -> Array:
-        return data
+    return DiLoCo(engine, LoneGroup(), balancer, local_steps, saved)

@@ -95,6 +95,7 @@ class LoadBalancer:
         self.speeds = DeviceSpeeds(estimates)
         self.sharded = sharded
         self.local_steps = local_steps
+        self.was_warned = False  # whether the forecast before step 1 has given its advice already
         self.steps = 0
         self.history: list[DeviceTimes] = []
         self.step_works: list[int] = []  # of the same steps
@@ -127,6 +128,15 @@ class LoadBalancer:
         computing = typical.compute_seconds.max()
         exchanging = typical.exchange_seconds.min()  # the slowest process waits for nobody, so this is the link's time
         step_seconds = computing + exchanging
+        alone = [device.pace.seconds(round(np.median(self.step_works))) for device in self.speeds.devices]
+        fastest = int(np.argmin(alone))
+        if self.was_warned and not self.sharded:
+            log.info(
+                f"Measured over {ADVICE_STEP} steps: {alone[fastest] / step_seconds:.2f}x the speed of "
+                f"{self.labels[fastest]}, with {exchanging / step_seconds:.0%} of a step spent on communication."
+            )
+            return
+
         if exchanging > computing / 2:
             # Enough local steps to bring the exchange down to a tenth of the computing.
             sync_every = min(100, max(10, round(10 * exchanging / computing)))
@@ -135,8 +145,6 @@ class LoadBalancer:
                 f"--sync-every {sync_every} would remove most of that."
             )
 
-        alone = [device.pace.seconds(round(np.median(self.step_works))) for device in self.speeds.devices]
-        fastest = int(np.argmin(alone))
         if alone[fastest] < step_seconds and not self.sharded:
             log.warning(
                 f"{self.labels[fastest]} alone would be faster: {alone[fastest]:.2g} s a step, "

@@ -1,6 +1,7 @@
 """`homespun plan`: a job's plan on this machine, on hardware from the table of known devices, or on a cluster."""
 
 import logging
+import os
 import re
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from homespun.backends.device_choice import usable_device
 from homespun.backends.roofline import measured_roofline
 from homespun.backends.workload import Workload
+from homespun.cluster.code import CODE_VARIABLE
 from homespun.cluster.topology import Topology
 from homespun.data.readers.hub import is_remote
 from homespun.errors import InputError
@@ -18,14 +20,16 @@ from homespun.hardware.limits import thread_count
 from homespun.model.spec import ModelSpec
 from homespun.offload.bandwidths import measured_bandwidths
 from homespun.planning.budget import local_devices, single_device, with_memory_limit
-from homespun.planning.cluster import plan_cluster
+from homespun.planning.cluster import Member, device_title
+from homespun.planning.exchange import Link
+from homespun.planning.forecast import Cluster, Participant, forecast
 from homespun.planning.offload_cost import offload_cost
 from homespun.planning.plan import Comparison, Plan, make_plan
 from homespun.planning.planner import DevicePlan, RunPlan, World, plan_run
 from homespun.runs.folder import RUNS, RunFolder
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings
-from homespun.training.alternatives import Alternative, alternatives, in_4_bits
+from homespun.training.alternatives import Alternative, alternatives, in_4_bits, with_lora
 from homespun.training.job import load_new_job, workload_of
 from homespun.training.preflight import plan_with_selftest, require_disk
 from homespun.training.resolve import JobSpec, resolve
@@ -54,7 +58,7 @@ def plan_job(settings: Settings, machine: Machine) -> Plan:
     if spec.config.data or spec.config.objective != "sft":
         log.info(str(spec.choice))
     devices = devices_to_plan_for(settings, machine, spec.model_spec)
-    plan, run_plan = plan_on(spec, devices, machine)
+    plan, run_plan = plan_on(spec, devices, machine, with_remedies=True)
     if plan.offload:
         say_assumed_ram(machine, devices)
     if not plan.fits:
@@ -89,19 +93,22 @@ def say_assumed_ram(machine: Machine, devices: list[Device]) -> None:
         )
 
 
-def plan_on(spec: JobSpec, devices: list[Device], machine: Machine) -> tuple[Plan, RunPlan]:
+def plan_on(
+    spec: JobSpec, devices: list[Device], machine: Machine, with_remedies: bool = False
+) -> tuple[Plan, RunPlan]:
     if machine.link and len(devices) == 1:
         raise InputError("link would have no effect: there is one device.")
 
     workload, config = _workload_and_config(spec)
-    world = World(size=len(devices), uses_ring=_uses_ring(devices, on_this_machine=not machine.hardware))
+    # Machines that come and go must each hold the whole model.
+    world = World(len(devices), _uses_ring(config, devices, machine), sharded=False if config.machines else None)
     if machine.hardware:
         run_plan = plan_run(workload, config, devices, world)
     else:
         run_plan = plan_with_selftest(workload, config, devices, world, only_planning=True)
 
     bandwidths = _bandwidths(run_plan, machine, spec)
-    plan = _timed(run_plan, config, machine, bandwidths)
+    plan = _timed(run_plan, config, machine, bandwidths, spec if with_remedies else None)
     if plan.offload:
         tightest = run_plan.tightest
         cost = offload_cost(tightest, config, spec.base, _roofline(tightest, machine), bandwidths[tightest.device])
@@ -128,17 +135,38 @@ def _comparison(alternative: Alternative, machine: Machine, spec: JobSpec) -> Co
     )
 
 
-def _timed(run_plan: RunPlan, config: RunConfig, machine: Machine, bandwidths: dict[Device, Bandwidths]) -> Plan:
-    """The tightest device's plan, at the speed of the whole run."""
+def _timed(
+    run_plan: RunPlan,
+    config: RunConfig,
+    machine: Machine,
+    bandwidths: dict[Device, Bandwidths],
+    to_remedy: JobSpec | None = None,
+) -> Plan:
+    """The tightest device's plan, at the speed of the whole run. A cluster's remedies need its job, `to_remedy`."""
     tightest = run_plan.tightest
-    plan = _with_speed(tightest, machine, bandwidths.get(tightest.device))
+    roofline = _roofline(tightest, machine)
+    plan = make_plan(tightest.workload, tightest.device, tightest.execution, roofline, bandwidths.get(tightest.device))
     if len(run_plan.devices) == 1:
         return plan
-    members = [(member.device, member.execution, _roofline(member, machine)) for member in run_plan.devices]
-    best_alone = _best_speed_alone(run_plan, config, machine, bandwidths)
-    link = _link_speed(machine.link or _usual_link(tightest.device, bool(machine.hardware or config.hosts)))
-    cluster = plan_cluster(tightest.workload, members, link, config.sync_every, best_alone, bandwidths)
-    return plan.with_cluster(cluster, tightest.workload)
+    cluster = _cluster(run_plan, config, machine, bandwidths)
+    if to_remedy and run_plan.fits:
+        return plan.with_cluster(forecast(cluster, lambda: with_lora(to_remedy, run_plan)), tightest.workload)
+    return plan.with_cluster(forecast(cluster, find_remedies=False), tightest.workload)
+
+
+def _cluster(run_plan: RunPlan, config: RunConfig, machine: Machine, bandwidths: dict[Device, Bandwidths]) -> Cluster:
+    def participant(plan: DevicePlan) -> Participant:
+        member = Member(plan.device, plan.execution, _roofline(plan, machine), bandwidths.get(plan.device))
+        # A real device that trained alone would have all the cores.
+        device = plan.device if machine.hardware else replace(plan.device, threads=thread_count())
+        alone = member._replace(device=device, roofline=_roofline(replace(plan, device=device), machine))
+        return Participant(device_title(device), member, alone, placement={})
+
+    devices = [plan.device for plan in run_plan.devices]
+    is_network = bool(machine.hardware or _machines(config) > 1)
+    speed = _link_speed(machine.link or _usual_link(run_plan.tightest.device, is_network))
+    link = Link.rated(speed, is_network or bool(machine.link), _is_tunnelled(config, devices, machine))
+    return Cluster(run_plan.tightest.workload, config, list(map(participant, run_plan.devices)), run_plan.world, link)
 
 
 def _bandwidths(run_plan: RunPlan, machine: Machine, spec: JobSpec) -> dict[Device, Bandwidths]:
@@ -154,31 +182,25 @@ def _roofline(plan: DevicePlan, machine: Machine) -> Roofline:
     return find_roofline(plan.device, plan.execution.precision)
 
 
-def _with_speed(plan: DevicePlan, machine: Machine, bandwidths: Bandwidths | None) -> Plan:
-    return make_plan(plan.workload, plan.device, plan.execution, _roofline(plan, machine), bandwidths)
+def _machines(settings: Settings) -> int:
+    return settings.machines or max(len(settings.hosts), 1)
 
 
-def _best_speed_alone(
-    run_plan: RunPlan, config: RunConfig, machine: Machine, bandwidths: dict[Device, Bandwidths]
-) -> float:
-    """Tokens a second on the fastest device that can train the model by itself, or 0 if none can."""
-    workload = run_plan.tightest.workload.for_cluster(processes=1, sharded=False, sync_every=1)
-    best = 0.0
-    for device in {plan.device for plan in run_plan.devices}:
-        # A real device that trained alone would have all the cores.
-        alone = device if machine.hardware else replace(device, threads=thread_count())
-        plan = _with_speed(plan_run(workload, config, [alone]).tightest, machine, bandwidths.get(device))
-        if plan.fits:
-            best = max(best, plan.tokens_per_second)
-    return best
+def _is_tunnelled(settings: Settings, devices: list[Device], machine: Machine) -> bool:
+    """A Mac and another system are taken to join, unless they are given as hosts."""
+    if len(settings.hosts) > 1:
+        return CODE_VARIABLE in os.environ
+    return _machines(settings) > 1 or _systems_differ(devices, machine)
 
 
-def _uses_ring(devices: list[Device], on_this_machine: bool) -> bool:
-    """As `choose_transport` decides: with MLX anywhere, or between a Mac and another system."""
-    if any(device.backend == "mlx" for device in devices):
-        return True
-    is_mac = {device.kind == "metal" for device in devices}
-    return len(is_mac) > 1 and not on_this_machine
+def _uses_ring(settings: Settings, devices: list[Device], machine: Machine) -> bool:
+    """As `choose_transport` decides: with MLX anywhere, between a Mac and another system, or through the tunnel."""
+    has_mlx = any(device.backend == "mlx" for device in devices)
+    return has_mlx or _systems_differ(devices, machine) or _is_tunnelled(settings, devices, machine)
+
+
+def _systems_differ(devices: list[Device], machine: Machine) -> bool:
+    return bool(machine.hardware) and len({device.kind == "metal" for device in devices}) > 1
 
 
 def _real_devices(settings: Settings, model_spec: ModelSpec) -> list[Device]:
@@ -188,10 +210,9 @@ def _real_devices(settings: Settings, model_spec: ModelSpec) -> list[Device]:
     else:
         usable = [usable_device(name, model_spec, settings.train_vision) for name in names]
         devices = local_devices(settings, Topology(usable, []))
-    if len(settings.hosts) > 1:
-        log.info("Assuming that every host is like this one. To plan for different machines, list them in --hardware.")
-        return devices * len(settings.hosts)
-    return devices
+    if _machines(settings) > 1:
+        log.info("Assuming that every machine is like this one. To plan for different ones, list them in --hardware.")
+    return devices * _machines(settings)
 
 
 def _known_devices(settings: Settings, hardware: str, ram: int | None) -> list[Device]:
@@ -214,6 +235,8 @@ def _known_devices(settings: Settings, hardware: str, ram: int | None) -> list[D
         if wants_mps or (device.kind == "metal" and settings.train_vision):
             device = replace(device, name="mps", backend="torch")
         devices += [with_memory_limit(device, settings)] * count
+    if (settings.machines or 0) > len(devices):
+        raise InputError(f"machines is {settings.machines}, so list the devices of all of them in --hardware.")
     return devices
 
 

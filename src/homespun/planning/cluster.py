@@ -1,22 +1,33 @@
 """The speed of several devices that train together."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import NamedTuple
 
 from homespun.backends.costs import costs_for
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.time_terms import count_micro_batches
-from homespun.backends.workload import FLOAT32, Workload, bytes_when_frozen, itemsize_of
-from homespun.cluster.delta_exchange import exchange_traffic
-from homespun.cluster.load_balancing import assign_by_speed
+from homespun.backends.workload import Workload
+from homespun.cluster.row_assignment import Pace, assign_greedily
 from homespun.hardware.bandwidths import Bandwidths
 from homespun.hardware.devices import Device
 from homespun.hardware.known_devices import Roofline
-from homespun.model.tensors import LAYERS
-from homespun.planning.speed import step_seconds
+from homespun.planning.exchange import Link, gather_seconds, outer_update_seconds, sharded_seconds, summed_at
+from homespun.planning.speed import backward_seconds, step_seconds, update_seconds
 
-HOP_SECONDS = 3e-4  # a typical latency on a local network
-Member = tuple[Device, ExecutionConfig, Roofline]
+
+@dataclass(frozen=True)
+class Remedy:
+    """An entry of `ClusterPlan.remedies`: how fast the cluster would be with this one change."""
+
+    change: str  # flags to add, or else a few words
+    tokens_per_second: float
+    speedup: float  # over its best device alone, which gets the same flags
+
+    @property
+    def is_flag(self) -> bool:
+        return self.change.startswith("--")
 
 
 @dataclass(frozen=True)
@@ -27,82 +38,100 @@ class ClusterPlan:
     rows: list[int]  # each device's share of a step
     sharded: bool
     link_bytes_per_second: float
-    exchange_share: float  # of a step's time
+    exchange_share: float  # of a step's time: the communication that computing does not hide
     tokens_per_second: float
-    best_alone: float  # tokens a second on the fastest device by itself
-    beats_best_alone: bool
+    tunnelled: bool = False  # whether the traffic is encrypted, which limits the link's speed
+    best_alone: float = 0.0  # tokens a second on the fastest device by itself, or 0 if the run fits none
+    beats_best_alone: bool = True
+    best_device: str | None = None
+    speedup: float | None = None  # `tokens_per_second` as a multiple of `best_alone`
+    remedies: list[Remedy] = field(default_factory=list)
+
+
+class Member(NamedTuple):
+    """One of a cluster's processes."""
+
+    device: Device
+    execution: ExecutionConfig
+    roofline: Roofline
+    bandwidths: Bandwidths | None = None  # if it offloads, and they are not the rated ones
+
+
+class _Share(NamedTuple):
+    """One member's part of a step."""
+
+    seconds: float  # with the update of the step before
+    micro_batches: int = 0
+    overlap_seconds: float = 0.0  # the last of those seconds, in which finished layers' gradients can be sent
 
 
 def plan_cluster(
-    workload: Workload,
-    members: Sequence[Member],
-    link: float,
-    sync_every: int,
-    best_alone: float,
-    bandwidths: Mapping[Device, Bandwidths] | None = None,
+    workload: Workload, members: Sequence[Member], link: Link, uses_ring: bool, sync_every: int
 ) -> ClusterPlan:
-    """`link` is in bytes a second. The whole exchange counts, though PyTorch hides some in the backward pass.
+    """`workload` is as one of the members sees it. The comparison with a single device is left to forecast.py."""
 
-    `bandwidths` are those of the devices that offload, where they are not the rated ones.
-    """
-    bandwidths = bandwidths or {}
-    rows = _rows_by_member(workload, members, bandwidths)
-    computing = 0.0  # everyone waits for the slowest
-    micro_batches = 0
-    for member_rows, (device, execution, roofline) in zip(rows, members, strict=True):
-        if member_rows:
-            share = replace(workload, batch_size=member_rows)
-            computing = max(computing, step_seconds(share, device, execution, roofline, bandwidths.get(device)))
-            packs = costs_for(device).packs_sequences(workload.model_spec.config)
-            micro_batches = max(micro_batches, count_micro_batches(share, execution, packs))
+    @cache  # a cluster may have hundreds of equal devices
+    def share(member: Member, rows: int) -> _Share:
+        return _share(workload, member, rows)
 
-    # A ring all-reduce takes 2 (n - 1) hops. A step is taken to have two: the gradients, and a few scalars.
-    hops = 4 * (len(members) - 1)
-    sent = _bytes_sent(workload, len(members), micro_batches, sync_every, precision=members[0][1].precision)
-    exchanging = sent / link + hops * HOP_SECONDS
+    # The rows are divided as training divides them, by a line through each device's times for a few and for many.
+    few = max(workload.batch_size // (4 * len(members)), 1)
+    many = max(workload.batch_size, 2)
+    paces = []
+    for member in members:
+        per_row = (share(member, many).seconds - share(member, few).seconds) / (many - few)
+        paces.append(Pace(fixed=share(member, few).seconds - few * per_row, per_token=per_row))
+    if workload.shards > 1:
+        paces = [Pace(fixed=0.0, per_token=1.0)] * len(members)
+    owners = assign_greedily([1] * workload.batch_size, paces)
+    rows = [owners.count(rank) for rank in range(len(members))]
+
+    shares = {share(member, count) for member, count in zip(members, rows, strict=True) if count or sync_every == 1}
+    computing = max(share.seconds for share in shares)  # everyone waits for the slowest
+
+    def layer_done_at(layer: int) -> float:
+        layers_left = max(layer - workload.model_spec.first_trained, 0) / max(workload.active_layers, 1)
+        return max(share.seconds - layers_left * share.overlap_seconds for share in shares)
+
+    if workload.shards > 1:
+        micro_batches = max(share.micro_batches for share in shares)
+        exchanging = sharded_seconds(workload, link, micro_batches, members[0].execution.precision)
+    elif sync_every > 1:
+        exchanging = outer_update_seconds(workload, link) / sync_every
+    else:
+        exchanging = max(summed_at(workload, link, uses_ring, layer_done_at) - computing, 0.0)
+    exchanging += gather_seconds(workload, link)
+
     seconds = computing + exchanging
-    tokens_per_second = workload.whole_step_tokens / seconds
     return ClusterPlan(
-        devices=[f"{device.name} ({device.label})" for device, _, _ in members],
+        devices=[device_title(member.device) for member in members],
         rows=rows,
         sharded=workload.shards > 1,
-        link_bytes_per_second=link,
+        link_bytes_per_second=link.bytes_per_second,
         exchange_share=exchanging / seconds,
-        tokens_per_second=tokens_per_second,
-        best_alone=best_alone,
-        beats_best_alone=tokens_per_second > best_alone,
+        tokens_per_second=workload.whole_step_tokens / seconds,
+        tunnelled=link.tunnelled,
     )
 
 
-def _rows_by_member(
-    workload: Workload, members: Sequence[Member], bandwidths: Mapping[Device, Bandwidths]
-) -> list[int]:
-    """A step's rows, divided by speed as training divides them."""
-    speeds = [
-        1 / step_seconds(workload, device, execution, roofline, bandwidths.get(device))
-        for device, execution, roofline in members
-    ]
-    owners = assign_by_speed([1] * workload.batch_size, speeds)
-    return [owners.count(rank) for rank in range(len(members))]
+def device_title(device: Device) -> str:
+    return f"{device.name} ({device.label})"
 
 
-def _bytes_sent(workload: Workload, world_size: int, micro_batches: int, sync_every: int, precision: str) -> float:
-    """By each process, in an average step."""
-    peers = world_size - 1
-    if workload.shards > 1:
-        return _sharded_bytes(workload, micro_batches, precision) * peers / world_size
-    if sync_every > 1:
-        return exchange_traffic(workload.trained_parameters, world_size).sent_bytes / sync_every
-    # A ring all-reduce sends the whole gradient almost twice.
-    return 2 * FLOAT32 * workload.trained_parameters * peers / world_size
+def member_seconds(workload: Workload, member: Member) -> float:
+    """Of a whole step on one member."""
+    return _share(workload, member, workload.batch_size).seconds
 
 
-def _sharded_bytes(workload: Workload, micro_batches: int, precision: str) -> int:
-    """For each micro-batch, FSDP gathers the layers twice and scatters their gradients once."""
-    in_layers = [spec for name, spec in workload.model_spec.tensors.items() if name.startswith(LAYERS)]
-    weights = bytes_when_frozen(in_layers, itemsize_of(precision))  # trained matrices too are gathered in that type
-    trained = [spec for spec in in_layers if spec.trained]
-    gradients = sum(spec.size * itemsize_of(workload.optimizer.storage(spec)) for spec in trained)
-    # The embedding and the head stay whole, and their gradients take one all-reduce for each step.
-    outside_layers = workload.trained_bytes - gradients
-    return micro_batches * (2 * weights + gradients) + 2 * outside_layers
+def _share(workload: Workload, member: Member, rows: int) -> _Share:
+    device, execution, roofline, bandwidths = member
+    if not rows:
+        return _Share(update_seconds(workload, device, execution, roofline))
+    costs, config = costs_for(device), workload.model_spec.config
+    shares_prefixes = workload.objective.branches > 1 and costs.shares_prefixes(config)
+    part = replace(workload, batch_size=rows, shares_prefixes=shares_prefixes)
+    seconds = step_seconds(part, device, execution, roofline, bandwidths)
+    micro_batches = count_micro_batches(part, execution, costs.packs_sequences(config))
+    if execution.offload.by_layer or config.library or device.name == "mps" or "overlap" in device.disabled:
+        return _Share(seconds, micro_batches)
+    return _Share(seconds, micro_batches, backward_seconds(part, device, execution, roofline) / micro_batches)

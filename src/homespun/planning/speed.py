@@ -52,6 +52,16 @@ def training_seconds(
     return seconds
 
 
+def backward_seconds(workload: Workload, device: Device, execution: ExecutionConfig, roofline: Roofline) -> float:
+    """Of all the step's micro-batches."""
+    passes = time_terms.seconds(costs_for(device).step_cost(workload, execution).forward_backward, device, roofline)
+    return passes * (1 - _forward_share(workload, execution.recompute))
+
+
+def update_seconds(workload: Workload, device: Device, execution: ExecutionConfig, roofline: Roofline) -> float:
+    return time_terms.seconds(costs_for(device).step_cost(workload, execution).update, device, roofline)
+
+
 def scoring_seconds(
     workload: Workload,
     device: Device,

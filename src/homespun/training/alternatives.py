@@ -56,6 +56,14 @@ def in_4_bits(spec: JobSpec, run_plan: RunPlan) -> Alternative | None:
     return _fitting(spec, run_plan, FOUR_BIT, offload=None)
 
 
+def with_lora(spec: JobSpec, run_plan: RunPlan) -> tuple[Workload, RunConfig] | None:
+    """The job of a full fine-tune with adapters instead. None for any other run, or if that does not fit."""
+    if spec.base is None or spec.config.method != "full" or spec.received:
+        return None
+    found = _fitting(spec, run_plan, {"method": "lora"}, offload=None)
+    return (found.run_plan.tightest.workload, found.config) if found else None
+
+
 def _unpinned(spec: JobSpec) -> Change:
     """Leave to the planner whatever the user fixed that costs memory."""
     settings = spec.settings

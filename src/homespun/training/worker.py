@@ -19,6 +19,7 @@ from homespun.runs.folder import RunFolder
 from homespun.settings.schema import Settings
 from homespun.storage.safetensors_io import Array
 from homespun.training.announce import announce_finished
+from homespun.training.cluster_forecast import announce_forecast, survey_cluster
 from homespun.training.cluster_launch import WorkerPayload
 from homespun.training.events import StepEvent
 from homespun.training.joined_run import JoinedRun
@@ -26,7 +27,6 @@ from homespun.training.preflight import require_memory
 from homespun.training.run import Run
 from homespun.training.startup import open_trainer
 from homespun.training.teacher import Neighbours
-from homespun.units import size
 
 log = logging.getLogger("homespun.training.worker")  # __name__ is __main__ here
 
@@ -73,13 +73,12 @@ def train_in_worker(channel: WorkerChannel) -> Iterator[StepEvent]:
         if not is_first_here:
             for name in SAID_BY_ALL:
                 logging.getLogger(name).setLevel(logging.ERROR)
-        link = group.measure_link()
-        log.info(
-            f"Link: {size(link.bytes_per_second)}/s, {1000 * link.latency_seconds:.2g} ms latency. "
-            f"Gradients are {size(4 * job.workload.trained_parameters)}."
-        )
+        cluster, link = survey_cluster(group, assignment, neighbours.size, job, run_plan)
         speeds = group.all_gather_json(plan.summary.tokens_per_second)
         balancer = LoadBalancer(assignment.labels, speeds, payload["shard"], job.config.sync_every)
+        if is_first_here:
+            channel.note_progress()  # the others wait while it plans
+            balancer.was_warned = announce_forecast(cluster, run.spec, run_plan, is_first_start=checkpoint is None)
         if payload["shard"]:
             return Fsdp(engine, group, balancer)
         if job.config.sync_every > 1:
