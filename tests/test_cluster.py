@@ -310,8 +310,9 @@ def test_launchers_on_a_shared_disk(launcher, one_device):
     elif launcher == "mlx.launch":
         program = Path(sys.executable).with_name("mlx.launch")
         processes = [popen([program, "-n", "2", "-p", port, "--", sys.executable, *homespun_train])]
-    else:  # Only the variables that srun sets.
+    else:  # Only the variables that srun sets, and a code, so that one launcher goes through the tunnel.
         step = {"SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_NUM_TASKS": "2", "MASTER_PORT": port}
+        step["HOMESPUN_CODE"] = "0123456789" * 4
         command = [sys.executable, *homespun_train]
         processes = [popen(command, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step) for rank in ("0", "1")]
     for process in processes:
