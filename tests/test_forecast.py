@@ -73,6 +73,16 @@ def test_local_steps_wait_no_longer_among_more_devices(card):
     assert waits[0] < waits[1] < 1.1 * waits[0]
 
 
+def test_the_last_process_of_a_cluster_is_planned_with_its_outer_state():
+    spec, workload = pretraining(model="2m", sync_every=10)
+    fresh, left = (
+        plan_run(workload, spec.config, [known_device("m1-8gb")], World(was_cluster=was_cluster)).tightest.summary
+        for was_cluster in (False, True)
+    )
+    assert "exchange" not in fresh.parts
+    assert left.parts["exchange"] > 2 * 4 * workload.trained_parameters  # the shared weights and their momentum
+
+
 def test_latency_counts_for_every_hop(card):
     workload, member = card
     # Of 100 steps among four: 3 hops in each, and in the outer update 3 for the counts and 6 for each bucket.

@@ -32,7 +32,7 @@ class DiLoCo(Distributed):
         self.momentum = {name: np.zeros_like(weight) for name, weight in self.global_weights.items()}
         for name, momentum in self.momentum.items():
             if f"{name}:outer" in saved:
-                momentum[...] = saved[f"{name}:outer"].reshape(momentum.shape)  # older checkpoints have no scalars
+                momentum[...] = saved[f"{name}:outer"].reshape(momentum.shape)  # a scalar may be stored as (1,)
         self.steps_since_sync = 0
         self.count_since_sync = 0.0  # the sum of this process's denominators, which weights its change
         self.count_this_step = 0.0
