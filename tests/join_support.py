@@ -106,6 +106,7 @@ class Machine:
         if not brand_new:
             self.environment["SKIP_SELFTEST"] = "1"
             (self.home / "cache").mkdir()
+            (cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
             (self.home / "cache/kernels").symlink_to(cache_folder() / "kernels")
 
     def python(self, *arguments):
@@ -139,6 +140,7 @@ class Command:
         self.machine = machine
         cluster = machine.cluster
         self.log_path = cluster.folder / f"{len(cluster.commands)}-{machine.name}.log"
+        self.was_ended = False  # By `kill` or `interrupt`.
         self._position = 0
         self._frozen = []
         with self.log_path.open("w") as log:
@@ -196,10 +198,17 @@ class Command:
 
     def kill(self):
         """Only the command itself is killed. Its workers must end by themselves."""
+        self.was_ended = True
         self._signal_frozen(signal.SIGKILL)
         if self.process.poll() is None:
             self.process.kill()
         self.process.wait()
+
+    def interrupt(self):
+        """Press Ctrl-C, and wait for it to end."""
+        self.was_ended = True
+        self.process.send_signal(signal.SIGINT)
+        self.wait_until(lambda: self.process.poll() is not None, "stop")
 
     def cut(self):
         """Lose all of its machine's packets. Loopback cannot be cut, so there the processes are frozen instead."""
@@ -223,7 +232,8 @@ class Command:
         self.process.suspend()
         self._frozen = [self.process, *self.process.children(recursive=True)]
         for process in self._frozen:
-            process.suspend()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
 
     def _signal_frozen(self, number):
         while self._frozen:

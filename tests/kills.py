@@ -3,6 +3,11 @@
     python tests/kills.py --kills 100
 
 Each run starts from an empty cache and saves at every step, so kills land in tokenizing, saving and pruning too.
+
+    python tests/kills.py --kills 20 --machines mlx:cpu cpu mlx:cpu
+
+This disturbs one run of `train --machines` and `join` instead. Any machine may be killed, interrupted, cut off or put
+to sleep, and several at once. So some faults land in the middle of joining, of an election or of a checkpoint's transfer.
 """
 
 import argparse
@@ -17,7 +22,10 @@ from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 
-from support import TINY, assert_same_run, flags, start, write_corpus
+from join_support import Cluster, Machine, assert_same_result
+from support import TINY, assert_same_run, flags, start, train, write_corpus
+
+from homespun.cluster.code import Code
 
 
 def attempt(command, seconds=None):
@@ -74,11 +82,79 @@ def survive(kills, seed, device, steps=60):
     return moments
 
 
+def survive_in_a_cluster(kills, seed, devices, peer_timeout=8):
+    """In the current folder. Returns how often each fault happened."""
+    rng, faults = random.Random(seed), Counter()
+    write_corpus("corpus.jsonl")
+    settings = TINY | {"steps": 40 + 3 * kills, "batch_size": 6, "optimizer": "adamw", "save_every": 1, "eval_every": 9}
+    train("unbroken", **settings | {"device": devices[0]})
+    code = Code.new().reveal()  # So that it outlives the first machine's command.
+
+    with Cluster() as cluster:
+        machines = [Machine(cluster, f"machine-{number}", device) for number, device in enumerate(devices, 1)]
+        first = machines[0]
+        shutil.copy("corpus.jsonl", first.folder)
+
+        def launch(machine):
+            if machine is first:
+                return first.train(code, **settings, machines=len(machines), peer_timeout=peer_timeout)
+            return machine.join(f"homespun join {first.address}", code)
+
+        commands = {machine: launch(machine) for machine in machines}
+        commands[first].expect_training(len(machines))
+        away = set()
+
+        def bring_back(machine):
+            command = commands[machine]
+            command.come_back()
+            if command.process.poll() is not None:
+                # The only reason to end unasked is that the first machine was killed while this one fetched the job.
+                assert command.was_ended or "ended before this machine had joined" in command.log, cluster.transcript()
+                commands[machine] = launch(machine)
+
+        while faults.total() < kills:
+            time.sleep(rng.uniform(0, 1.5 * peer_timeout))
+            machine = rng.choice(machines)
+            command = commands[machine]
+            if machine in away or command.process.poll() is not None:
+                away.discard(machine)
+                bring_back(machine)
+                continue
+            choices = [command.kill, command.cut, command.sleep]
+            if machine is not first:  # There, Ctrl-C would stop them all.
+                choices.append(command.interrupt)
+            fault = rng.choice(choices)
+            print(f"{fault.__name__}: {command.log_path.name}", flush=True)  # noqa: T201
+            fault()
+            away.add(machine)
+            faults[fault.__name__] += 1
+
+        def are_together_again():
+            for machine in machines:
+                bring_back(machine)
+            return any(len(event.get("device_tokens", [])) == len(machines) for event in first.events()[earlier:])
+
+        earlier = len(first.events())
+        bring_back(first)
+        commands[first].wait_until(are_together_again, "train with all the others again")
+        cluster.hurry()
+        for command in commands.values():
+            command.finish()
+        assert_same_result(machines, "unbroken")
+    return faults
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="cpu")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--device", default="cpu")
+    where.add_argument("--machines", nargs="+", metavar="DEVICE", help="the device of each machine of a cluster")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        print(f"Every run ended as the unbroken one. Killed: {dict(survive(args.kills, args.seed, args.device))}")  # noqa: T201
+        if args.machines:
+            outcome = f"Faults: {dict(survive_in_a_cluster(args.kills, args.seed, args.machines))}"
+        else:
+            outcome = f"Killed: {dict(survive(args.kills, args.seed, args.device))}"
+        print(f"Every run ended as the unbroken one. {outcome}")  # noqa: T201
