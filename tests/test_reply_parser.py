@@ -98,6 +98,16 @@ def test_what_training_teaches_is_parsed_back(name):
         assert verdict == ("unwritable" if answer in one_call_only | no_text_beside_a_call else "right"), reason
 
 
+@pytest.mark.parametrize("name", [*FAMILIES, "muse_glimmer", "qwen3_coder_v2"])
+def test_a_tool_needs_only_its_name(name):
+    template = template_of(name)
+    syntax = reply_syntax(template)
+    chat = Chat([QUESTION], [{"type": "function", "function": {"name": "get_the_time"}}])
+    assert ("get_the_time" in template.render_prompt(syntax.adapt(chat))) == syntax.has_tools
+    if name == "qwen3":  # it takes the tool as it is, so its prompt stays that of training
+        assert syntax.adapt(chat) == chat
+
+
 @pytest.mark.slow
 def test_no_reply_is_parsed_wrongly_under_any_published_template():
     outcomes = BENCHMARK["check_templates"](sorted(TRL_TEMPLATES.glob("*.jinja")))

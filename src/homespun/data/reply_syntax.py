@@ -8,6 +8,7 @@ import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from homespun.data import call_probing
@@ -25,6 +26,7 @@ from homespun.data.chat_template import ChatTemplate
 from homespun.data.formats import Chat, Message
 from homespun.data.reasoning import REASONING, THINK_TAGS, ThoughtMarks, final_start_mark
 from homespun.data.text_stream import Malformed
+from homespun.data.tool_defaults import AddDefault, needed_defaults, with_defaults
 from homespun.data.unusable import UnusableRow
 from homespun.errors import InputError
 
@@ -58,6 +60,7 @@ class ReplySyntax:
     tools_problem: str | None = "has no place for tools"
     convention: Convention | None = None  # for a template that leaves out calls
     place_tools: Callable[[Chat], Chat] | None = None  # for one that does not read `tools`
+    tool_defaults: tuple[AddDefault, ...] = ()
 
     @property
     def has_tools(self) -> bool:
@@ -70,6 +73,8 @@ class ReplySyntax:
 
     def adapt(self, chat: Chat) -> Chat:
         """The chat with its tools and calls where the template will not leave them out. Escape it first."""
+        if chat.tools:
+            chat = chat._replace(tools=[with_defaults(tool, self.tool_defaults) for tool in chat.tools])
         if self.place_tools and chat.tools:
             chat = self.place_tools(chat)
         if self.convention:
@@ -137,6 +142,12 @@ def _probe_tools(template: ChatTemplate, syntax: ReplySyntax) -> ReplySyntax:
             syntax = replace(syntax, place_tools=place_tools)
             break
     lists_tools = NAME in prompt
+
+    def can_render(tools: list[dict[str, Any]]) -> bool:
+        return bool(renderer.try_render(syntax.adapt(Chat([QUESTION], tools)), add_generation_prompt=True))
+
+    if lists_tools:
+        syntax = replace(syntax, tool_defaults=needed_defaults(can_render))
 
     def write(calls: Sequence[ToolCall], content: str = "") -> Written:
         tool_calls = [call_probing.in_openai_form(call) for call in calls]
