@@ -14,6 +14,7 @@ from family_support import FULL, MINISTRAL_ROPE, MODELS, SLIDING
 from llama_cpp_support import greedy_ids_in_llama_cpp, logits_in_llama_cpp, save_as_base, write_family
 
 import homespun
+from homespun.exporters.gguf_file import write_gguf
 from homespun.loading.sources import open_model
 
 PROMPT = " The weaver cards wool. Our dyer folds flax. A spinner spins soft silk, 12 bolts of it." * 2  # past a chunk
@@ -111,6 +112,22 @@ def test_the_context_ends_at_a_window_that_llama_cpp_ignores(caplog):
     write_family("phi3", sliding_window=511)
     assert gguf.GGUFReader(export() / "model.gguf").fields["phi3.context_length"].contents() == 511
     assert "context ends at 511" in caplog.text
+
+
+def test_a_tipped_router_does_not_refuse_a_good_export_but_wrong_experts_do(monkeypatch):
+    """In float16, this model sends one of the prompt's last tokens to another expert."""
+    write_family("qwen3.5-moe")
+    assert (export(dtype="float16") / "model.gguf").exists()
+
+    def with_experts_reversed(model, folder, dtype):
+        write_gguf(model, folder, dtype)
+        tensors = gguf.GGUFReader(folder / "model.gguf", "r+").tensors
+        experts = next(tensor.data for tensor in tensors if tensor.name == "blk.1.ffn_down_exps.weight")
+        experts[:] = experts[::-1].copy()
+
+    monkeypatch.setattr("homespun.exporters.writer.write_gguf", with_experts_reversed)
+    with pytest.raises(homespun.HomespunError, match="more than rounding to float16 explains"):
+        homespun.export("base", "wrong", format="gguf", dtype="float16")
 
 
 def test_routers_and_convolutions_are_never_rounded():

@@ -1,6 +1,7 @@
 """q4_k_m, q5_k_m and q6_k: the files of llama.cpp's real quantizer, and what happens when that goes wrong."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -149,6 +150,20 @@ def test_an_interrupt_ends_the_quantizer_and_leaves_nothing(quantizer, monkeypat
         export()
     assert started[0].poll() is not None
     assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(("dtype", "outlier"), [("q4_k_m", 20), ("q5_k_m", 45), ("q6_k", 90)])
+def test_an_outlier_in_every_block_is_within_the_bound(dtype, outlier, quantizer, caplog):
+    def stretch(model):
+        weight = model.model.layers[1].mlp.up_proj.weight.data.normal_(std=0.002)
+        weight[:, ::32], weight[:, 16::32] = 0.002 * outlier, -0.002 * outlier
+
+    write_model(change=stretch, **WIDE)
+    with caplog.at_level("INFO", "homespun"):
+        export(dtype=dtype)
+    largest, bound = map(float, re.search(r"largest error is ([\d.]+)% .* up to (\d+)%", caplog.text).groups())
+    assert 0.7 * bound < largest < bound
+    assert "allowed" not in caplog.text
 
 
 def test_one_wrong_tensor_is_found(quantizer, monkeypatch):

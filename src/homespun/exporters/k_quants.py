@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 
 PROGRAM = "llama-quantize"
 UNQUANTIZED_NAME = "unquantized.gguf"
-# The largest error allowed in a tensor, as a share of its size. It is about three times what each type gives on
-# normally distributed weights. A tensor of zeros scores 1, and an unrelated one 1.4.
-K_QUANTS = {"q4_k_m": 0.2, "q5_k_m": 0.1, "q6_k": 0.06}
+# The largest error allowed in a tensor, as a share of its size. It is just above what each type gives at worst, when
+# outliers stretch the grid of every block. A tensor of zeros scores 1, and an unrelated one 1.4.
+K_QUANTS = {"q4_k_m": 0.16, "q5_k_m": 0.08, "q6_k": 0.04}
 SMALLEST_STEP = 1e-5  # the blocks' scales are float16, so weights as small as this may be lost
 # The shares of the adapters' change that may be lost before a slower way is taken. Both are matters of judgement.
 MAX_LOST_TO_FLOAT16 = 0.02
@@ -158,6 +158,7 @@ def _check_tensors(model: Pretrained, folder: Path, dtype: str) -> float:
     """
     tensors = GgufTensors(model, folder)
     rounding = RoundingCheck(model)
+    largest = 0.0
     for name in tensors:
         error_squared = size_squared = 0.0
         for rows in tensors.row_blocks(name):
@@ -169,12 +170,21 @@ def _check_tensors(model: Pretrained, folder: Path, dtype: str) -> float:
             if model.has_adapter(name):
                 rounding.add(name, rows, exact, stored)
         count = math.prod(model.model_spec.plain[name].dims)
-        allowed = K_QUANTS[dtype] ** 2 * size_squared + count * SMALLEST_STEP**2
-        if not error_squared <= allowed:  # written this way so that NaN fails too
+        share = math.sqrt(error_squared / (size_squared + count * (SMALLEST_STEP / K_QUANTS[dtype]) ** 2))
+        largest = max(largest, share)
+        if not share <= K_QUANTS[dtype]:  # written this way so that NaN fails too
             raise HomespunError(
                 f"In the file from {PROGRAM}, {name} differs from the trained model's by more than rounding to "
                 f"{dtype} explains, so nothing was written. Try another version of llama.cpp, or --dtype q8_0."
             )
+    log.info(
+        "Each of the file's %d tensors matches the trained model's. The largest error is %.1f%% of a tensor's size, "
+        "and rounding to %s explains up to %.0f%%.",
+        len(tensors),
+        100 * largest,
+        dtype,
+        100 * K_QUANTS[dtype],
+    )
     return rounding.share_lost(quantized=True)
 
 

@@ -1,6 +1,7 @@
 """The logits that transformers and mlx-lm give when they load an exported folder themselves."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,8 @@ from homespun.storage.safetensors_io import Array
 log = logging.getLogger(__name__)
 
 
-def transformers_logits(folder: Path, tokens: list[int], device: Device, hf_config: HfConfig) -> Array:
-    """Those of the next token, in float32. Beside an MLX device it computes on the CPU. `hf_config` is the run's."""
+def transformers_logits(folder: Path, prompts: Sequence[list[int]], device: Device, hf_config: HfConfig) -> Array:
+    """Those after each prompt, in float32. Beside an MLX device it computes on the CPU. `hf_config` is the run's."""
     import torch
     import transformers
 
@@ -45,12 +46,12 @@ def transformers_logits(folder: Path, tokens: list[int], device: Device, hf_conf
     # A long prompt's logits would be large, so the head gets the last position alone.
     model.get_output_embeddings().register_forward_pre_hook(lambda head, inputs: inputs[0][:, -1:])
     with torch.no_grad():
-        logits = model(input_ids=torch.tensor([tokens], device=target), use_cache=False).logits
-    return logits[0, -1].float().cpu().numpy()
+        outputs = [model(input_ids=torch.tensor([tokens], device=target), use_cache=False) for tokens in prompts]
+    return np.stack([output.logits[0, -1].float().cpu().numpy() for output in outputs])
 
 
-def mlx_lm_logits(folder: Path, tokens: list[int]) -> Array:
-    """Those of the next token, in float32."""
+def mlx_lm_logits(folder: Path, prompts: Sequence[list[int]]) -> Array:
+    """Those after each prompt, in float32."""
     mx = import_mlx()
     from mlx_lm.models.cache import make_prompt_cache
     from mlx_lm.utils import load_model
@@ -58,12 +59,14 @@ def mlx_lm_logits(folder: Path, tokens: list[int]) -> Array:
     try:
         model, _ = load_model(folder, lazy=True)
         model.set_dtype(mx.float32)
-        cache = make_prompt_cache(model)
-        model(mx.array([tokens[:-1]]), cache=cache)  # whose logits are never evaluated
-        logits = np.array(model(mx.array([tokens[-1:]]), cache=cache)[0, -1].astype(mx.float32))
+        logits = []
+        for tokens in prompts:
+            cache = make_prompt_cache(model)
+            model(mx.array([tokens[:-1]]), cache=cache)  # whose logits are never evaluated
+            logits.append(np.array(model(mx.array([tokens[-1:]]), cache=cache)[0, -1].astype(mx.float32)))
     except Exception as error:
         raise _cannot_load("mlx-lm", error) from None
-    return logits
+    return np.stack(logits)
 
 
 def _cannot_load(library: str, error: Exception) -> HomespunError:

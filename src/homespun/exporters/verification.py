@@ -3,6 +3,7 @@
 import gc
 import logging
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -40,7 +41,7 @@ PROMPT = "User: What did the weaver say about the 12 bolts of cloth, and why?\nA
 PAST_WINDOW = 128  # how many tokens longer than a window the prompt is made
 MODEL_FORMATS = ("hf", "mlx")  # the folders that hold a whole model
 # The largest error allowed in the logits, as a share of their standard deviation. These are set by hand to lie above
-# each type's rounding error. An unrelated model, as wrong weights would give, scores about 1.4.
+# each type's rounding error. An unrelated model, as wrong weights would give, scores UNRELATED_ERROR.
 TOLERANCES = {
     "float32": 2e-3,
     "float16": 0.05,
@@ -53,9 +54,11 @@ TOLERANCES = {
     "4 bits": 0.9,
 }
 MLX_LM_TOLERANCE = 0.01  # some of its models have the exact GELU where transformers' have the approximation
-# Rounding can send a token to another expert, which moves that token's logits far. So a mixture is judged by the median
-# error of this many positions.
-MIXTURE_POSITIONS = 7
+UNRELATED_ERROR = 1.4
+COARSE_TOLERANCE = 0.5  # from here on, the logits show only whether it is the same model at all
+# Rounding can tip a router's near-tie, and that token's other expert moves the logits of all the later tokens too. So
+# an export that fails on the prompt is tried on so many shuffles of it, and a quarter of those must agree.
+SHUFFLES = 8
 
 
 @dataclass(frozen=True)
@@ -98,18 +101,25 @@ def verify_export(
             streamed = describe(export.execution.offload, model.model_spec.config.num_layers)
             log.info("Checking the export within %s, with %s.", size(device.budget), streamed)
 
-        _free_memory()
-        trained = _next_token_logits(original, tokens, device)
-        _free_memory()
-        tolerance = TOLERANCES[storage]
-        if reader == "transformers":
-            exported = transformers_logits(folder, tokens, device, model.config)
-        elif reader == "mlx-lm":
-            exported = mlx_lm_logits(folder, tokens)
-            tolerance = max(tolerance, MLX_LM_TOLERANCE)
-        else:
-            exported = _next_token_logits(export, tokens, device)
-    _compare(trained, exported, tolerance, reader, storage, len(tokens))
+        def errors(prompts: Sequence[list[int]]) -> Array:
+            """For each prompt, how far the export's logits are from the trained model's, as a share of their spread."""
+            _free_memory()
+            trained = _next_token_logits(original, prompts, device)
+            _free_memory()
+            if reader == "transformers":
+                exported = transformers_logits(folder, prompts, device, model.config)
+            elif reader == "mlx-lm":
+                exported = mlx_lm_logits(folder, prompts)
+            else:
+                exported = _next_token_logits(export, prompts, device)
+            spread = np.maximum(np.std(trained, axis=-1), np.finfo(np.float32).tiny)
+            return np.asarray(np.std(exported - trained, axis=-1) / spread)
+
+        tolerance = max(TOLERANCES[storage], MLX_LM_TOLERANCE if reader == "mlx-lm" else 0)
+        [error] = errors([tokens])
+        if error > tolerance:
+            error = np.quantile(errors(_shuffles(tokens, len(model.tokenizer.bos_ids))), 0.25)
+    _judge(float(error), tolerance, reader, storage, len(tokens))
 
 
 def _obstacle(side: _Side, device: Device) -> str | None:
@@ -124,23 +134,26 @@ def _free_memory() -> None:
     release_heap()
 
 
-def _compare(trained: Array, exported: Array, tolerance: float, reader: str | None, storage: str, tokens: int) -> None:
+def _judge(error: float, tolerance: float, reader: str | None, storage: str, tokens: int) -> None:
     logits = f"logits in {reader}" if reader else "logits"
-    error = float(np.median(np.std(exported - trained, axis=-1)))  # over the positions
-    if not error <= tolerance * np.std(trained):  # written this way so that NaN fails too
+    difference = f"{logits} differ from the trained model's by {error:.2%} of their spread"
+    if not error <= tolerance:  # written this way so that NaN fails too
         advice = " mlx-lm computes another model from this config. Use --format hf." if reader == "mlx-lm" else ""
         raise HomespunError(
-            f"The export's {logits} differ from the trained model's by {error:.2g} after {tokens} tokens, which "
-            f"is more than rounding to {storage} explains, so nothing was written.{advice}"
+            f"The export's {difference} after {tokens} tokens, which is more than rounding to {storage} explains, "
+            f"so nothing was written.{advice}"
         )
-    log.info(
-        "The export passed its check: its %s differ from the trained model's by %.2f%% of their spread, "
-        "and up to %g%% is allowed for %s.",
-        logits,
-        100 * error / np.std(trained) if error else 0,
-        100 * tolerance,
-        storage,
-    )
+    if tolerance >= COARSE_TOLERANCE:
+        log.info(
+            "The export loads, and its %s. An unrelated model gives about %.0f%%.", difference, 100 * UNRELATED_ERROR
+        )
+    else:
+        log.info(
+            "The export passed its check: its %s, and up to %g%% is allowed for %s.",
+            difference,
+            100 * tolerance,
+            storage,
+        )
 
 
 def _choose_reader(model: Pretrained, export_format: str) -> Literal["transformers", "mlx-lm"] | None:
@@ -176,6 +189,11 @@ def _prompt(model: Pretrained, export_format: str) -> list[int]:
     return (model.tokenizer.bos_ids + tokens)[: config.context if config.library else None]
 
 
+def _shuffles(tokens: list[int], bos_length: int) -> list[list[int]]:
+    random = np.random.default_rng(0)
+    return [tokens[:bos_length] + random.permutation(tokens[bos_length:]).tolist() for _ in range(SHUFFLES)]
+
+
 def read_back(model: Pretrained, folder: Path, export_format: str) -> Pretrained:
     """The model that the export's own files hold."""
     config = model.model_spec.config
@@ -195,14 +213,10 @@ def read_back(model: Pretrained, folder: Path, export_format: str) -> Pretrained
     return replace(model, model_spec=model_spec, read_weights=read_weights, base=model.lineage[-1])
 
 
-def _next_token_logits(side: _Side, tokens: list[int], device: Device) -> Array:
-    """(positions, vocab): the logits after the last token, and for a mixture after the few before it too."""
+def _next_token_logits(side: _Side, prompts: Sequence[list[int]], device: Device) -> Array:
+    """(prompts, vocab)"""
     engine = load_planned(side.model, device, side.execution, side.peak, side.files)
-    is_mixture = any(layer.experts for layer in side.model.model_spec.config.layers)
-    prefix = max(len(tokens) - MIXTURE_POSITIONS + 1, 1) if is_mixture else len(tokens)
-    steps = [tokens[:prefix], *([token] for token in tokens[prefix:])]
-    generation = engine.start_generation()
     try:
-        return np.stack([generation.extend(step).copy() for step in steps])
+        return np.stack([engine.start_generation().extend(tokens).copy() for tokens in prompts])
     finally:
         engine.close_files()  # Windows can neither remove nor rename a folder with open files
