@@ -59,7 +59,9 @@ def main():
                 picture = screenshot(server.url, live, process)
             finally:
                 process.terminate()
-    Image.open(io.BytesIO(picture)).convert("RGB").quantize(256).save(target, optimize=True)
+    # A palette makes the file small. The default method, median cut, would tint the greys.
+    image = Image.open(io.BytesIO(picture)).convert("RGB")
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=3).save(target, optimize=True)
 
 
 if __name__ == "__main__":
