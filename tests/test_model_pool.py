@@ -183,6 +183,10 @@ def test_a_pretrained_run_and_an_untaught_base_stop_by_themselves():
     with pool_on() as pool:
         unlimited = sampler(UNTIL_CONTEXT_ENDS, logit_bias={0: -100})
         assert len(asyncio.run(pieces(pool, "small", [5, 6], unlimited))) == 30  # its seq_len is 32
+        beyond = asyncio.run(pieces(pool, "small", [5, 6], sampler(100, logit_bias={0: -100})))
+        assert (len(beyond), beyond[-1].finish_reason) == (30, "length")
+        with pytest.raises(PromptTooLong, match="context of 32 tokens"):
+            ask(pool, "small", [5] * 32)
         assert pool._opened.get("small@1").chat_stops == ["\nUser:"]
         assert pool._opened.get("small@1").prompter.tokenizer.template == RunFolder.named("chatty").tokenizer().template
         ask(pool, "chatty")

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import io
 import json
+import os
 import shutil
 import socket
 import tempfile
@@ -16,15 +17,17 @@ import transformers
 from chat_support import tune, write_model
 from openai_support import QUESTION, Script, chat, chat_chunks, function, refusal, trl_template
 from PIL import Image
-from serving_support import client_of, empty_home, serving, wait_until
+from serving_support import client_of, empty_home, pool_of, serving, wait_until
 from support import write_rows
 from vision_support import write_vision_model
 
 import homespun
+from homespun.data import images
 from homespun.data.chat_renderer import Renderer
 from homespun.serving.openai_api.errors import ApiError
 from homespun.serving.openai_api.images import ImageUrl, decode_images
 from homespun.serving.openai_api.template_options import template_options
+from homespun.serving.served_model import ServedModel
 
 TOOLS = [function("weather", description="Today's weather."), function("time")]
 THOUGHT = ["<think>", "\nIt needs", " a tool.\n", "</think>", "\n\n"]
@@ -261,6 +264,31 @@ def test_images_are_seen_as_generate_sees_them(client, home, tmp_path, monkeypat
     wait_until(lambda: not list(tmp_path.glob("homespun-images-*")))
 
 
+def test_a_hang_up_that_removes_an_image_in_mid_step_fails_no_other_answer(client, server, home, monkeypatch):
+    staying, leaving = (showing(data_url((home / "data" / f"{name}.png").read_bytes())) for name in "ab")
+    options = {"model": "vision", "temperature": 0, "max_tokens": 4}
+    expected = client.chat.completions.create(messages=staying, **options).choices[0].message.content
+    step, load = ServedModel.step, images.load
+    removed = []
+
+    def only_together(self, answers, *arguments):
+        if len(answers) == 2 or removed:
+            step(self, answers, *arguments)
+
+    def after_the_hang_up(path):
+        if not removed:  # it is the first request's
+            removed.append(path)
+            first.close()
+            wait_until(lambda: not os.path.exists(path))
+        return load(path)
+
+    monkeypatch.setattr(ServedModel, "step", only_together)
+    first = client.chat.completions.create(messages=leaving, stream=True, **options)
+    monkeypatch.setattr(images, "load", after_the_hang_up)
+    assert client.chat.completions.create(messages=staying, **options).choices[0].message.content == expected
+    assert removed and pool_of(server).requests == 0
+
+
 def test_nothing_that_a_request_names_is_fetched_or_opened(client, script, home):
     path = home / "data" / "a.png"
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -299,8 +327,8 @@ def test_a_bad_image_is_refused(client, home):
 
 def test_an_image_in_low_detail_is_made_small():
     url = data_url(encoded(Image.new("RGB", (1024, 600)), "JPEG"))
-    images = decode_images([("image", ImageUrl(url=url, detail=detail)) for detail in ("low", "high")])
-    assert [Image.open(io.BytesIO(content)).size for content in images] == [(512, 300), (1024, 600)]
+    decoded = decode_images([("image", ImageUrl(url=url, detail=detail)) for detail in ("low", "high")])
+    assert [Image.open(io.BytesIO(content)).size for content in decoded] == [(512, 300), (1024, 600)]
 
 
 def _places(value):

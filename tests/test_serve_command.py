@@ -129,6 +129,7 @@ def test_a_run_is_served_from_its_start_and_by_what_train_returned(home):
         (["--device", "cpu,cpu"], "device"),
         (["--precision", "int3"], "precision"),
         (["--memory-limit", "lots"], "memory_limit"),
+        (["--run", "30m"], "30m is a preset, which has no weights"),
     ],
 )
 def test_a_bad_start_is_refused_and_leaves_nothing(home, cli, no_waiting, arguments, message):

@@ -195,6 +195,11 @@ def _open_by_name(name: str | Path, checkpoint: str | int, trusted: bool) -> Pre
     if legacy_run:
         return _open_legacy_run(legacy_run, str(checkpoint))
     if not Path(name).expanduser().is_dir() and not hub.is_hub_id(str(name)):
+        if str(name).lower() in PRESETS:
+            raise InputError(
+                f"{name} is a preset, which has no weights until it is trained. "
+                "Name a run from `homespun list`, a model folder or a hub id."
+            )
         suggestion = did_you_mean(str(name), [*PRESETS, *RunFolder.names()])
         raise InputError(f"There is no run, folder, preset or hub id {str(name)!r}.{suggestion}")
     if checkpoint != "last":

@@ -1,10 +1,12 @@
 """From what a client sent to the scheduler's requests. All that is wrong with it is found here, before any loading."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from homespun.data.formats import Chat
 from homespun.data.unusable import UnusableRow
+from homespun.inference.context import Context
 from homespun.inference.prompter import EncodedPrompt, Prompter
 from homespun.inference.sampler import BiasedSampler, Sampler
 from homespun.inference.scheduler import Request
@@ -18,6 +20,11 @@ PIECE_CHARACTERS = 2**16
 SPLIT_TOKENS = 64  # at most so many are gained where a text is cut in two
 
 Prompt = Chat | str | Sequence[int]
+
+
+def served_context(prompter: Prompter) -> Context:
+    """`generate` lets some runs answer past their context. Apps ask for far more than they need, so here none may."""
+    return prompter.context._replace(ends_answers=True)
 
 
 def encode(prompter: Prompter, prompt: Prompt, thinking: bool | None, answer_start: str) -> EncodedPrompt:
@@ -38,7 +45,7 @@ def encode(prompter: Prompter, prompt: Prompt, thinking: bool | None, answer_sta
             if not encoded.ids:
                 raise ValueError("it has no tokens")
             _require_known(encoded.ids, prompter)
-        prompter.context.require_room(len(encoded.ids), "The prompt")
+        served_context(prompter).require_room(len(encoded.ids), "The prompt")
         require_embedded(encoded.ids, prompter.tokenizer, prompter.config.vocab_size, "it")
     except PromptTooLong:
         raise
@@ -54,8 +61,8 @@ def request_for(model: OpenedModel, prompt: EncodedPrompt, sampler: Sampler, top
             _require_known(list(sampler.logit_bias), prompter)
         except ValueError as error:
             raise BadPrompt(f"logit_bias cannot be used: {error}.") from None
-    if sampler.max_tokens == UNTIL_CONTEXT_ENDS and prompter.context.limit(UNTIL_CONTEXT_ENDS) == UNTIL_CONTEXT_ENDS:
-        # Nothing else would end it, as with a run that was pretrained here. A longer prompt gets a context's worth.
+    if sampler.max_tokens == UNTIL_CONTEXT_ENDS and math.isinf(prompter.context.tokens):
+        # Nothing else would end it, as with Mamba or ALiBi. A longer prompt gets a context's worth.
         room = prompter.config.context - len(prompt.ids)
         sampler = replace(sampler, max_tokens=room if room > 0 else prompter.config.context)
     if prompt.is_chat and model.chat_stops:

@@ -19,7 +19,7 @@ from homespun.planning.kv_cache import MAX_SLOTS, CachePlanner
 from homespun.selftest.verdicts import without_failed_copies
 from homespun.serving.answers import Answer
 from homespun.serving.opened_models import OpenedModel
-from homespun.serving.prompts import UNTIL_CONTEXT_ENDS
+from homespun.serving.prompts import UNTIL_CONTEXT_ENDS, served_context
 from homespun.serving.refusals import first_line
 from homespun.storage.safetensors_io import Array
 
@@ -51,7 +51,7 @@ class ServedModel:
         self._planner = planner
         self._execution = execution
         self._base_key = opened.base_key
-        self._capacity = opened.prompter.context.limit(UNTIL_CONTEXT_ENDS)
+        self._capacity = served_context(opened.prompter).limit(UNTIL_CONTEXT_ENDS)
         self._vocab_size = opened.prompter.tokenizer.size
         self._slot_bytes = functools.cache(CachePlanner(self.model_spec, execution.precision).slot_bytes)
         self._scheduler: Scheduler | None = None
