@@ -1,6 +1,7 @@
 """The page, in headless Chromium, against a real server. The tests share one tab, because plotly.js is slow to load."""
 
 import base64
+import contextlib
 import json
 import re
 import shutil
@@ -11,13 +12,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from chat_support import FACT, QUESTION, chat, teach, write_chats
+from chat_support import FACT, QUESTION, chat, teach, tune, write_chats
 from page_support import CHROMIUM, Tab, chromium
 from PIL import Image
 from playwright.sync_api import expect
 from preference_support import prefer
 from serving_support import empty_home, pool_of, serving, tiny_home, wait_until
 from support import QUICK, TINY, column, train, write_rows
+from vision_support import write_vision_model
 
 import homespun
 from homespun.inference.scheduler import Scheduler
@@ -393,17 +395,22 @@ def test_reasoning_is_folded_and_an_error_in_mid_answer_is_shown(tab):
     expect(page.get_by_text("Hm.").first).to_be_visible()
 
 
-def test_an_attached_image_is_sent_to_a_model_that_reads_them(tab):
+def test_a_vision_run_has_its_images_folded_and_answers_about_one(tab, tmp_path):
+    with contextlib.chdir(tmp_path):
+        write_vision_model()
+        tune("seeing", data="data/chats.jsonl", steps=1, eval_every=0)
+    shutil.move(tmp_path / "runs/seeing", "runs")
+    page = tab.open("seeing", view="data")
+    expect(page.locator(".tokens").last).to_contain_text("What is<|vision_start|><|image_pad|>×6<|vision_end|>")
+
     Image.new("RGB", (4, 4), "red").save("red.png")
-    model = {"id": "seeing", "base": None, "chat": True, "reads_images": True}
-    tab.page.route("**/v1/models*", lambda route: route.fulfill(json={"data": [model]}))
-    tab.page.route("**/v1/chat/completions", lambda route: route.fulfill(body="data: [DONE]\n\n"))
-    page = tab.open("plain", view="chat", right="seeing")
+    page = new_chat(tab, "seeing", max_tokens=4)
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Attach images").click()
     chooser.value.set_files("red.png")
     expect(page.locator(".composer img")).to_have_js_property("naturalWidth", 4)
-    ask(page, "What is it?")
+    expected = homespun.generate("seeing", "What is it?", image="red.png", temperature=0, max_tokens=4, device="cpu")
+    assert ask(page, "What is it?")[1] == expected
     [message] = tab.sent_to("/v1/chat/completions")[0].post_data_json["messages"]
     url = "data:image/png;base64," + base64.b64encode(Path("red.png").read_bytes()).decode()
     assert message["content"] == [

@@ -11,6 +11,7 @@ const SPLITS = [
   ["train", "Training"],
   ["validation", "Validation"],
 ];
+const REPEATED_TOKEN = /(<[^<>\s]{1,40}>)\1{3,}/g;
 
 export function showData(root, [run], signal) {
   const split = parameter("split") === "validation" ? "validation" : "train";
@@ -83,6 +84,19 @@ function row({ number, examples }) {
 
 /** A line break is a token too, so each gets a sign that can be seen to be marked or not. */
 function piece([text, isTrained]) {
-  const parts = text.split("\n").map((line, index) => [index > 0 && h("span", { class: "line-break" }, "\n"), line]);
+  const parts = text
+    .split("\n")
+    .map((line, index) => [index > 0 && h("span", { class: "line-break" }, "\n"), isTrained ? line : folded(line)]);
   return h(isTrained ? "mark" : "span", {}, parts);
+}
+
+/** An image is hundreds of copies of one token, which would bury the row's text. */
+function folded(text) {
+  const parts = [];
+  let end = 0;
+  for (const { 0: copies, 1: token, index } of text.matchAll(REPEATED_TOKEN)) {
+    parts.push(text.slice(end, index), token, h("sup", {}, `×${whole(copies.length / token.length)}`));
+    end = index + copies.length;
+  }
+  return [...parts, text.slice(end)];
 }
