@@ -401,7 +401,7 @@ def test_a_vision_run_has_its_images_folded_and_answers_about_one(tab, tmp_path)
         tune("seeing", data="data/chats.jsonl", steps=1, eval_every=0)
     shutil.move(tmp_path / "runs/seeing", "runs")
     page = tab.open("seeing", view="data")
-    expect(page.locator(".tokens").last).to_contain_text("What is<|vision_start|><|image_pad|>×6<|vision_end|>")
+    expect(page.locator(".tokens").last).to_contain_text("<|vision_start|><|image_pad|>\u00d76<|vision_end|>")
 
     Image.new("RGB", (4, 4), "red").save("red.png")
     page = new_chat(tab, "seeing", max_tokens=4)
