@@ -7,7 +7,7 @@ Each run starts from an empty cache and saves at every step, so kills land in to
     python tests/kills.py --kills 20 --machines mlx:cpu cpu mlx:cpu
 
 This disturbs one run of `train --machines` and `join` instead. Any machine may be killed, interrupted, cut off or put
-to sleep, and several at once. So some faults land in the middle of joining, of an election or of a checkpoint's transfer.
+to sleep, and several at once. So faults land in joining, in choosing a stand-in and in sending a checkpoint too.
 """
 
 import argparse
