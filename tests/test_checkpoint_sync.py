@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from supervisor_support import in_threads
-from test_supervisor import in_a_group
+from thread_group import in_a_group
 
 from homespun.cluster import checkpoint_sync
 from homespun.cluster.checkpoint_sync import sync_checkpoint
@@ -109,7 +109,7 @@ def test_of_two_copies_of_one_step_the_lower_ranks_wins():
     sync(first, second)
     assert history(second) == (expected[0], own_best, expected[2])  # They validated step 1 together.
     assert history(first) == expected
-    assert list(second.checkpoints.folder.glob("damaged-*")) == []  # Each change of members would leave one.
+    assert list(second.checkpoints.folder.glob("*-step-*")) == []  # Each change of members would leave one.
 
 
 def test_a_validated_copy_wins():
@@ -121,13 +121,14 @@ def test_a_best_checkpoint_of_another_history_is_set_aside():
     winner, apart = machine("winner", [5, 3, 4, 4, 4]), machine("apart", [5, 2, 1], rounding=0.5)
     sync(apart, winner)
     assert history(apart) == history(winner)
-    assert (apart.checkpoints.folder / "damaged-step-0000003" / WEIGHTS).exists()
+    assert (apart.checkpoints.folder / "superseded-step-0000003" / WEIGHTS).exists()
 
 
 def test_a_finished_run_stays_finished():
     finished, further = machine("finished", [3, 2], finished=True), machine("further", [3, 2.5, 1, 1], rounding=0.5)
     assert all(checkpoint.state.complete for checkpoint in sync(further, finished))
     assert history(further) == history(finished)
+    assert (further.checkpoints.folder / "superseded-step-0000004" / WEIGHTS).exists()
 
 
 def test_a_damaged_checkpoint_is_replaced_and_does_not_win():

@@ -160,6 +160,7 @@ def test_clean_frees_what_it_showed_and_counts_hard_links(finished, cli):
     Path("runs/run/checkpoints/.partial-0123abcd-step-0000007").mkdir()
     Path("runs/run/.partial-0123abcd-config.yaml").write_text("name")
     shutil.copytree(finished.checkpoints.path(6), "runs/run/checkpoints/damaged-step-0000007")
+    shutil.copytree(finished.checkpoints.path(6), "runs/run/checkpoints/superseded-step-0000008")
     entry = make_entry("packed", 1)
     assert homespun.list_runs().bytes == disk_bytes("runs")
 

@@ -17,6 +17,7 @@ import psutil
 import pytest
 from supervisor_support import CPU, Clock, in_threads, poll_quickly
 from support import checkpoint, interrupt, tensors
+from thread_group import in_a_group
 
 from homespun.cluster import collectives, rendezvous, topology
 from homespun.cluster.addresses import Address, loopback_addresses, transport_addresses
@@ -455,25 +456,6 @@ def test_a_worker_may_go_on_saving_without_its_peer_but_not_wait_for_it(left, tu
 
 
 # Collectives and checkpoints.
-
-
-def in_a_group(function, size):
-    """Call `function(group)` on `size` threads, which exchange their buckets through a list."""
-    barrier = threading.Barrier(size, timeout=TIMEOUT)
-    buckets = [None] * size
-
-    class ThreadGroup(collectives.ProcessGroup):
-        def _all_gather(self, data):
-            buckets[self.rank] = data
-            barrier.wait()
-            gathered = np.stack(buckets)
-            barrier.wait()
-            return gathered
-
-        def _all_reduce(self, values):
-            values[:] = self._all_gather(values).sum(axis=0)
-
-    return in_threads(lambda rank: function(ThreadGroup(rank, size)), size)
 
 
 def test_collectives_over_several_buckets(monkeypatch):

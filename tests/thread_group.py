@@ -1,9 +1,11 @@
 """Processes that are threads, and that count what they would send."""
 
 import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from supervisor_support import in_threads
 
 from homespun.cluster.collectives import ProcessGroup
 
@@ -56,3 +58,22 @@ def on_a_ring(function, size):
     if errors:
         raise errors[0]
     return results
+
+
+def in_a_group(function, size):
+    """Call `function(group)` on `size` threads, which exchange their buckets through a list."""
+    barrier = threading.Barrier(size, timeout=TIMEOUT)
+    buckets = [None] * size
+
+    class ThreadGroup(ProcessGroup):
+        def _all_gather(self, data):
+            buckets[self.rank] = data
+            barrier.wait()
+            gathered = np.stack(buckets)
+            barrier.wait()
+            return gathered
+
+        def _all_reduce(self, values):
+            values[:] = self._all_gather(values).sum(axis=0)
+
+    return in_threads(lambda rank: function(ThreadGroup(rank, size)), size)

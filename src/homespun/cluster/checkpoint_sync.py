@@ -24,7 +24,7 @@ from homespun.runs.checkpoints import FILES, STATE, WEIGHTS, Checkpoint
 from homespun.runs.folder import RunFolder
 from homespun.runs.format import NewerFormat
 from homespun.runs.metrics import read_metrics
-from homespun.storage.files import fingerprint, new_folder, remove_folder, write_blocks
+from homespun.storage.files import clear_partial, fingerprint, new_folder, remove_folder, write_blocks
 from homespun.storage.shared_files import Size
 from homespun.units import size
 
@@ -144,7 +144,7 @@ def sync_checkpoint(group: ProcessGroup, folder: RunFolder, writes: bool) -> Che
             except _Damaged as error:  # Training does not need it.
                 log.warning("%s This machine goes on without it.", error)
     if writes:
-        _set_aside_other_histories(folder, newest, best)
+        _set_aside_other_histories(folder, newest, best, own.all_damaged)
     group.barrier()  # Before this, a process that shares the folder could find the checkpoint half written.
     return Checkpoint.open(folder.checkpoints.path(newest.step))
 
@@ -181,15 +181,18 @@ def _has_validated(folder: RunFolder, summary: _Summary) -> bool:
     return np.array_equal(val_loss, summary.val_loss, equal_nan=True)
 
 
-def _set_aside_other_histories(folder: RunFolder, newest: _Summary, best: _Summary | None) -> None:
+def _set_aside_other_histories(folder: RunFolder, newest: _Summary, best: _Summary | None, all_damaged: bool) -> None:
     """What this machine trained while it was apart must not be taken for the run's last checkpoint, or its best."""
-    folder.checkpoints.rewind(newest.step)
+    clear_partial(folder.checkpoints.folder)
+    for step, path in folder.checkpoints.paths().items():
+        if step > newest.step:
+            folder.checkpoints.set_aside(path, "damaged" if all_damaged else "superseded")
     winners_steps = {newest.step, best.step if best else newest.step}
     while (own_best := folder.checkpoints.best()) and own_best.state.step not in winners_steps:
         validation = (own_best.state.step, own_best.val_loss)
         if any((row["step"], row.get("val_loss")) == validation for row in read_metrics(folder.metrics)):
             return  # It is the run's, and the winner has lost its own copy.
-        folder.checkpoints.set_aside(own_best.path)
+        folder.checkpoints.set_aside(own_best.path, "superseded")
 
 
 def _find_route(

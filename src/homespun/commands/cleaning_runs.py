@@ -18,7 +18,7 @@ from homespun.settings.run_config import RunConfig
 from homespun.storage.disk_usage import is_link, walk
 from homespun.storage.files import is_being_removed, partial_target
 
-DAMAGED_NAME = re.compile(r"damaged-step-\d+")
+SET_ASIDE_NAME = re.compile(r"(damaged|superseded)-step-\d+")
 ABANDONED_SECONDS = 24 * 3600  # No lock covers runs/ itself, so a write there is given this long to go on.
 LINK = "it is a link"
 LEFT_ALONE = {
@@ -124,10 +124,10 @@ def _plan_checkpoints(plan: CleaningPlan, folder: RunFolder, dependents: list[De
         plan.keep(checkpoints.folder, LINK)
         return
     paths = checkpoints.paths()
-    damaged = _damaged_checkpoints(folder)
+    set_aside = _checkpoints_set_aside(folder)
     parents_copy = RunFolder(folder.path / PARENT).checkpoints
     inherited = [] if is_link(folder.path / PARENT) or is_link(parents_copy.folder) else parents_copy.paths().values()
-    if not paths or (len(paths) == 1 and not damaged and not inherited):  # nothing could go, so nothing is read
+    if not paths or (len(paths) == 1 and not set_aside and not inherited):  # nothing could go, so nothing is read
         return
 
     try:
@@ -136,7 +136,7 @@ def _plan_checkpoints(plan: CleaningPlan, folder: RunFolder, dependents: list[De
         plan.keep(checkpoints.folder, str(error).rstrip("."))
         return
 
-    reasons = dict.fromkeys(damaged, "a damaged checkpoint")
+    reasons = dict(set_aside)
     for path in inherited:
         if _needs_first_weights(folder):
             plan.keep(path, "it is the reference of a run that has not finished")
@@ -203,9 +203,10 @@ def _needed_checkpoints(folder: RunFolder) -> tuple[set[Path], int]:
     return {checkpoint.path for checkpoint in needed if checkpoint}, resumable.state.step
 
 
-def _damaged_checkpoints(folder: RunFolder) -> list[Path]:
-    """Those that a resume has renamed."""
-    return sorted(path for path in folder.checkpoints.folder.glob("damaged-*") if DAMAGED_NAME.fullmatch(path.name))
+def _checkpoints_set_aside(folder: RunFolder) -> dict[Path, str]:
+    """Those that a resume has renamed, each with the reason."""
+    paths = sorted(folder.checkpoints.folder.glob("*-step-*"))
+    return {path: f"a {match[1]} checkpoint" for path in paths if (match := SET_ASIDE_NAME.fullmatch(path.name))}
 
 
 def _checkpoint_folders(folder: RunFolder) -> tuple[Path, ...]:

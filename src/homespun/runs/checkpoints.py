@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from homespun.errors import InputError
 from homespun.runs.format import NewerFormat, read_record, write_record
@@ -127,11 +128,11 @@ class Checkpoints:
         clear_partial(self.folder)
         for later_step, path in self.paths().items():
             if later_step > step:
-                self.set_aside(path)
+                self.set_aside(path, "damaged")
 
-    def set_aside(self, path: Path) -> None:
+    def set_aside(self, path: Path, reason: Literal["damaged", "superseded"]) -> None:
         """It is no longer a checkpoint of this run, and stays until `homespun clean`."""
-        aside = path.with_name(f"damaged-{path.name}")
+        aside = path.with_name(f"{reason}-{path.name}")
         if aside.exists():
             remove_folder(aside)
         rename(path, aside)

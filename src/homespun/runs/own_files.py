@@ -11,7 +11,7 @@ OWN_PATHS = (
     r"run\.json|config\.yaml|metrics\.jsonl|health\.jsonl|answers\.jsonl|loss\.png|\.lock",
     r"base|parent|reference\.bin|datasets\.json|joined\.json|\.stop",
     r"tokenizer(/[^/]+)?",
-    r"checkpoints(/(damaged-)?step-\d+(/(state\.json|(model|optimizer|outer)\.safetensors))?)?",
+    r"checkpoints(/(damaged-|superseded-)?step-\d+(/(state\.json|(model|optimizer|outer)\.safetensors))?)?",
     r"data(/(rows-[^/]+\.jsonl|image-[^/]+))?",
 )
 OWN_PATH = re.compile(rf"((base|parent)/)*({'|'.join(OWN_PATHS)})")
