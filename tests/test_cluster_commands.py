@@ -4,9 +4,12 @@ import inspect
 import logging
 import os
 import re
+import sys
 import threading
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +21,7 @@ from homespun.cli.join import OWN_SETTINGS as FLAGS_OF_JOIN
 from homespun.cluster.code import CODE_VARIABLE, Code
 from homespun.cluster.gateway import Gateway
 from homespun.cluster.supervisor import Supervisor
-from homespun.hardware.devices import find_device
+from homespun.hardware.devices import find_device, import_mlx
 from homespun.runs.folder import RunFolder
 from homespun.training.job_service import OfferedJob
 from homespun.training.job_sharing import OWN_SETTINGS
@@ -109,6 +112,44 @@ def test_a_joiner_waits_for_the_job_and_trains_it_with_its_own_settings(monkeypa
     stored = RunFolder(Path(joiner.value.payload["joined"])).manifest().settings
     expected = {"name": "run-2", "lr": 0.003, "micro_batch": 1, "memory_limit": None, "machines": None, "listen": None}
     assert {key: stored[key] for key in expected} == expected
+
+
+def test_a_waiting_joiner_is_told_why_the_first_machine_failed(monkeypatch, caplog):
+    joiners = []
+
+    def join_while_it_prepares(line):
+        _, _, address, code = line.split()
+        joiners.append(pool.submit(homespun.join, address, code, device="cpu"))
+        wait_until(lambda: "still preparing the run" in caplog.text)
+
+    with ThreadPoolExecutor() as pool, pytest.raises(homespun.InputError) as first:
+        train(machines=2, listen=str(closed_port()), memory_limit="1MB", on_join_line=join_while_it_prepares)
+    with pytest.raises(homespun.InputError) as joiner:
+        joiners[0].result()
+    assert str(first.value) in str(joiner.value)
+
+
+def test_a_machine_without_mlx_is_told_at_once_how_to_get_it(cli, monkeypatch):
+    monkeypatch.setattr("homespun.cluster.topology.installed", lambda package: False)
+    monkeypatch.setattr("homespun.cluster.topology.sys", SimpleNamespace(platform="linux", executable="/my env/python"))
+    monkeypatch.setenv(CODE_VARIABLE, CODE)  # with which `join` would wait for the first machine
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    [requirement] = [entry.partition(";")[0] for entry in project["optional-dependencies"]["mlx"] if "linux" in entry]
+    for command in (["join", closed_port()], ["train", *flags(**TINY, machines=2, listen=closed_port())]):
+        status, _, err = cli(*command)
+        assert status == 2
+        assert f"'/my env/python' -m pip install '{requirement}'" in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does MLX need OpenBLAS")
+def test_the_ring_alone_does_not_ask_for_openblas(monkeypatch, caplog):
+    import_mlx()  # with OpenBLAS, for the other tests
+    caplog.clear()
+    monkeypatch.setattr("homespun.hardware.devices.has_openblas", lambda: False)
+    import_mlx.__wrapped__(to_compute=False)
+    assert "OpenBLAS" not in caplog.text
+    import_mlx.__wrapped__()
+    assert "OpenBLAS" in caplog.text
 
 
 @pytest.mark.parametrize(

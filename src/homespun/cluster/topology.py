@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,12 @@ from homespun.cluster.addresses import Address, parse_address
 from homespun.cluster.status import MachineStatus
 from homespun.errors import InputError
 from homespun.hardware import cuda
+from homespun.hardware.devices import installed
 from homespun.settings.schema import Settings
 
 Transport = Literal["ring", "gloo", "nccl"]
+
+MLX_FOR_LINUX = "mlx[cpu]>=0.32.5,<0.33"  # As in the `mlx` extra, which pip finds by its path only in a checkout.
 
 
 @dataclass(frozen=True)
@@ -173,5 +178,20 @@ def choose_transport(hosts: Sequence[MachineStatus], tunnelled: bool = False) ->
 
 def require_mlx(machine: MachineStatus, name: str) -> None:
     if not machine.has_mlx:
-        fix = "Run it under WSL2." if machine.system == "win32" else "Install it: pip install '.[mlx]'"
-        raise InputError(f"This cluster communicates over MLX's ring, and {name} has no MLX. {fix}")
+        raise _lacks_mlx(name, machine.system, pip="pip")
+
+
+def require_mlx_here() -> None:
+    """For before anything slow. Homespun's Python may not be the one on the path, as under pipx."""
+    if not installed("mlx"):
+        raise _lacks_mlx("this machine", sys.platform, pip=f"{shlex.quote(sys.executable)} -m pip")
+
+
+def _lacks_mlx(name: str, system: str, pip: str) -> InputError:
+    if system == "win32":
+        fix = "Run it under WSL2."
+    elif system == "darwin":  # Wherever MLX can run on a Mac, it is installed with Homespun.
+        fix = "On a Mac, MLX needs Apple silicon and an arm64 Python."
+    else:
+        fix = f"Install it: {pip} install '{MLX_FOR_LINUX}'"
+    return InputError(f"This cluster communicates over MLX's ring, and {name} has no MLX. {fix}")

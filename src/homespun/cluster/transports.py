@@ -70,7 +70,7 @@ class RingGroup(NeighbourGroup):
 
     def __init__(self, rank: int, addresses: Sequence[Address]) -> None:
         super().__init__(rank, len(addresses))
-        self._mx = import_mlx()
+        self._mx = import_mlx(to_compute=False)
         with tempfile.TemporaryDirectory() as folder, self.waiting():
             hostfile = Path(folder, "hosts.json")
             hostfile.write_text(json.dumps([[str(address)] for address in addresses]), encoding="utf-8")

@@ -125,14 +125,14 @@ def installed(package: str) -> bool:
 
 
 @cache
-def import_mlx() -> ModuleType:
-    """Use this before any `import mlx`, which is when these settings are read."""
+def import_mlx(to_compute: bool = True) -> ModuleType:
+    """Use this before any `import mlx`, which is when these settings are read. Its ring alone needs no fast BLAS."""
     # Without this, macOS may kill a long GPU command while the display is on ("Impacting Interactivity").
     os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
     # On an M5, MLX would multiply float32 matrices in TF32, which is accurate to only three digits.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     # MLX's Linux wheel bundles the slow reference BLAS, so OpenBLAS is loaded first and its symbols win.
-    if sys.platform == "linux" and not has_openblas():
+    if sys.platform == "linux" and not has_openblas() and to_compute:
         log.warning("MLX is about 50 times slower without OpenBLAS. Install it: apt install libopenblas0-pthread")
     return importlib.import_module("mlx.core")
 

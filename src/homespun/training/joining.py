@@ -13,8 +13,7 @@ from homespun.cluster.addresses import Address, address_hint, listen_address, lo
 from homespun.cluster.code import CODE_VARIABLE, Code
 from homespun.cluster.gateway import Gateway
 from homespun.cluster.member_supervisor import MemberSupervisor
-from homespun.cluster.status import MachineStatus
-from homespun.cluster.topology import Topology, require_mlx
+from homespun.cluster.topology import Topology, require_mlx_here
 from homespun.errors import InputError
 from homespun.hardware.devices import Device
 from homespun.planning.budget import local_devices
@@ -27,7 +26,7 @@ from homespun.training.announce import announce_finished, announce_job
 from homespun.training.cluster_launch import refuse_python_rewards, run_workers
 from homespun.training.events import StepEvent
 from homespun.training.job import Job
-from homespun.training.job_service import OfferedJob, offer_job
+from homespun.training.job_service import JobService, OfferedJob
 from homespun.training.joined_run import JoinedRun, receive_job
 from homespun.training.outcome import watched
 from homespun.training.preflight import load_and_plan, require_room_to_join
@@ -43,9 +42,10 @@ def train_as_first_machine(
 ) -> Generator[StepEvent]:
     assert settings.machines
     _check_settings(settings, topology)
+    require_mlx_here()
     address = listen_address(settings.listen)
     code = given_code or Code.new()
-    devices = _member_devices(settings, topology)
+    devices = local_devices(settings, topology)
     with Run(settings) as run:
         run.claim()
         checkpoint = run.folder.checkpoints.last(*FILES) if run.resuming else None
@@ -61,12 +61,13 @@ def train_as_first_machine(
             MemberSupervisor(
                 gateway, devices, settings.peer_timeout, settings.restarts, machines=settings.machines
             ) as supervisor,
+            JobService(gateway) as service,
         ):
             _invite(gateway, settings, given_code is not None, show_line)  # before tokenizing, which may take long
             job, run_plan = load_and_plan(run, devices, _world(devices, settings.machines))
             if not run.resuming:
                 job = run.create(job)
-            yield from _train(supervisor, gateway, settings, run, job, run_plan)
+            yield from _train(supervisor, service, settings, run, job, run_plan)
 
 
 def train_as_joiner(
@@ -75,7 +76,7 @@ def train_as_joiner(
     """`settings` are only those that each machine has for itself. It returns this machine's copy of the run."""
     with ExitStack() as stack:
         with starting_run(RUNS / "homespun join", len(topology.devices)):  # its folder is not known yet
-            devices = _member_devices(settings, topology)
+            devices = local_devices(settings, topology)
             world = _world(devices, machines=2)
             shared = offered.description()
             config = shared.settings_for(settings)
@@ -85,6 +86,7 @@ def train_as_joiner(
             gateway = stack.enter_context(Gateway(own_address, offered.code))
             supervisor = MemberSupervisor(gateway, devices, config.peer_timeout, config.restarts, first=offered.address)
             stack.enter_context(supervisor)
+            service = stack.enter_context(JobService(gateway))
 
             require_room_to_join(shared, offered.files, settings, devices, world)
             run = stack.enter_context(receive_job(shared, offered.files, settings))
@@ -93,7 +95,7 @@ def train_as_joiner(
         for device in devices:
             usable_device(device.name, run.spec.model_spec, config.train_vision)
         job, run_plan = load_and_plan(run, devices, world)
-        events = _train(supervisor, gateway, settings, run, job, run_plan)
+        events = _train(supervisor, service, settings, run, job, run_plan)
         stack.callback(events.close)  # the workers end before their folder is unlocked
         yield from watched(events, run.folder)
     return run.folder
@@ -101,14 +103,14 @@ def train_as_joiner(
 
 def _train(
     supervisor: MemberSupervisor,
-    gateway: Gateway,
+    service: JobService,
     settings: Settings,
     run: Run | JoinedRun,
     job: Job,
     run_plan: RunPlan,
 ) -> Generator[StepEvent]:
     announce_job(job)
-    shared = offer_job(gateway, run, job)
+    shared = service.offer(run, job)
     supervisor.prepared(shared.must_match, run.folder.path)
     yield from run_workers(supervisor, settings, run, run_plan)
 
@@ -122,12 +124,6 @@ def _check_settings(settings: Settings, topology: Topology) -> None:
         )
     if settings.lr_sweep:
         raise InputError("lr_sweep runs on one device. Run `homespun find-lr` there, and pass its result as --lr.")
-
-
-def _member_devices(settings: Settings, topology: Topology) -> list[Device]:
-    devices = local_devices(settings, topology)
-    require_mlx(MachineStatus.of_this_machine(devices), "this machine")
-    return devices
 
 
 def _world(devices: Sequence[Device], machines: int) -> World:

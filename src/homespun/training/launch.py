@@ -13,7 +13,7 @@ from homespun.charts import draw_runs
 from homespun.cluster.addresses import parse_address
 from homespun.cluster.code import CODE_VARIABLE, Code
 from homespun.cluster.connection import Disconnected, Unreachable
-from homespun.cluster.topology import find_topology
+from homespun.cluster.topology import find_topology, require_mlx_here
 from homespun.errors import HomespunError, InputError, Stopped
 from homespun.hardware.memory import release_heap
 from homespun.planning.budget import single_device
@@ -121,6 +121,7 @@ def join_training(settings: Settings, address: str, typed_code: str | None) -> T
     code = Code.from_environment() if typed_code is None else Code.parse(typed_code)
     if code is None:
         raise InputError(f"join needs the code that the first machine printed after its address, or {CODE_VARIABLE}.")
+    require_mlx_here()
     topology = find_topology(settings)
     offered = OfferedJob(parse_address(address, "join"), code)
     try:
