@@ -156,8 +156,12 @@ def test_the_files_loss_is_llama_cpps():
     text = " ".join(json.loads(line)["text"] for line in Path("corpus.jsonl").read_text().splitlines())[:2000]
     Path("text.txt").write_text(text)
     command = [program, "-m", folder / "model.gguf", "-f", "text.txt", "-c", 64, "-b", 64, "--chunks", 8, *EXACT]
-    output = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=60)
-    theirs = np.log(float(re.search(r"PPL = ([\d.]+)", output.stdout + output.stderr)[1]))
+    for _ in range(5):  # a thread prints its log, and on a busy machine it may exit before the last line
+        output = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=60, check=True)
+        if perplexity := re.search(r"PPL = ([\d.]+)", output.stdout + output.stderr):
+            break
+    assert perplexity, output.stderr[-2000:]
+    theirs = np.log(float(perplexity[1]))
 
     run = open_model("run")
     rows = []
