@@ -134,6 +134,7 @@ def cluster(monkeypatch, caplog):
     monkeypatch.setattr("homespun.cluster.member_supervisor.FRESH_SECONDS", 0)  # Before it says why it waits.
     monkeypatch.setattr("homespun.cluster.supervisor.Tunnel", stub_tunnel)
     monkeypatch.setattr("homespun.cluster.status.installed", lambda package: True)
+    monkeypatch.setattr("homespun.cluster.topology.installed", lambda package: True)
     yield cluster
     cluster.signals = dict.fromkeys(cluster.signals, signal.SIGINT)
     for name in cluster.outcomes:
@@ -250,11 +251,10 @@ def test_a_first_machine_that_has_lost_its_address_waits_and_says_so(cluster, ca
     assert "on 1 machine" not in caplog.text
 
 
-def test_a_machine_without_mlx_says_so_at_once(cluster, monkeypatch):
-    monkeypatch.setattr("homespun.cluster.status.installed", lambda package: False)
-    cluster.member("a")
+def test_a_protected_host_without_mlx_says_so_at_once(cluster, monkeypatch):
+    monkeypatch.setattr("homespun.cluster.topology.installed", lambda package: False)
     cluster.host("b", CODE)
-    assert all("this machine has no MLX" in str(cluster.outcome(name)) for name in "ab")
+    assert "this machine has no MLX" in str(cluster.outcome("b"))
 
 
 def test_the_clock_counts_sleep_and_never_goes_back(monkeypatch):

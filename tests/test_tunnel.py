@@ -48,8 +48,8 @@ def open_gateways(stack, count):
     return [stack.enter_context(Gateway(closed_port(), CODE)) for _ in range(count)]
 
 
-def open_tunnels(stack, gateways, machines, hub=0):
-    return [stack.enter_context(Tunnel(gateway, "a", machines, index, hub)) for index, gateway in enumerate(gateways)]
+def open_tunnels(stack, gateways, machines):
+    return [stack.enter_context(Tunnel(gateway, "a", machines, index)) for index, gateway in enumerate(gateways)]
 
 
 def join_ring(rank, addresses):
@@ -146,18 +146,18 @@ def test_a_pair_needs_only_the_hubs_port_and_sends_nothing_in_the_clear(stack):
 def test_neighbours_connect_directly_or_backwards_or_through_a_hub_that_does_not_train(stack, caplog):
     caplog.set_level(logging.INFO, "homespun")
     gateways = open_gateways(stack, 4)
-    tap = stack.enter_context(Wiretap(gateways[3].address))
-    # Only machine 0 can be dialled, and the hub. Machine 2's address leads to a member that it is not.
-    addresses = [gateways[0].address, closed_port(), tap.address, tap.address]
-    machines = [Machine(address, processes) for address, processes in zip(addresses, [1, 1, 1, 0], strict=True)]
-    tunnels = open_tunnels(stack, gateways, machines, hub=3)
+    tap = stack.enter_context(Wiretap(gateways[0].address))
+    # Only machine 1 can be dialled, and the hub. Machine 3's address leads to a member that it is not.
+    addresses = [tap.address, gateways[1].address, closed_port(), tap.address]
+    machines = [Machine(address, processes) for address, processes in zip(addresses, [0, 1, 1, 1], strict=True)]
+    tunnels = open_tunnels(stack, gateways, machines)
     ring = form_ring(stack, tunnels, machines)
     size = len(check_ring(ring)[0])
 
     # One edge of the three passes the hub: in both directions, in and out.
     assert 4 * size < len(tap.capture()) < 5 * size
     assert caplog.text.count("relays between them") == 1
-    assert f"{addresses[1]} and {addresses[2]} cannot reach each other" in caplog.text
+    assert f"{addresses[2]} and {addresses[3]} cannot reach each other" in caplog.text
 
     tap.close()
     assert is_closed(ring[1][1])

@@ -18,7 +18,7 @@ from homespun.cluster.gateway import Gateway
 from homespun.cluster.rendezvous import HostStatus, Rendezvous
 from homespun.cluster.status import FRESH_SECONDS, POST_SECONDS, STAGES, Stage, error_fields
 from homespun.cluster.supervisor import POLL_SECONDS, REJOIN_TIMEOUTS, Supervisor
-from homespun.cluster.topology import Topology, require_mlx
+from homespun.cluster.topology import Topology, require_mlx_here
 from homespun.cluster.watchdog import error_for_exit_status
 from homespun.errors import HomespunError, InputError, Stopped
 from homespun.hardware.devices import Device
@@ -40,7 +40,7 @@ class HostSupervisor(Supervisor):
         status = HostStatus.of_this_machine(devices, index=topology.index)
         gateway = None
         if code and len(topology.hosts) > 1:
-            require_mlx(status, "this machine")
+            require_mlx_here()
             gateway = Gateway(_gateway_address(topology), code)
             status = status.replace(gateway=gateway.address)
         elif topology.listed and len(topology.hosts) > 1:

@@ -19,7 +19,6 @@ from homespun.cluster.member_status import FIRST, Lineup, Member
 from homespun.cluster.membership import Membership
 from homespun.cluster.status import FRESH_SECONDS, error_fields
 from homespun.cluster.supervisor import POLL_SECONDS, REJOIN_TIMEOUTS, Supervisor
-from homespun.cluster.topology import require_mlx
 from homespun.cluster.watchdog import error_for_exit_status
 from homespun.errors import HomespunError, InputError, Stopped
 from homespun.hardware.devices import Device
@@ -48,7 +47,6 @@ class MemberSupervisor(Supervisor):
     ) -> None:
         super().__init__(devices, timeout, restarts, gateway)
         me = Member.of_this_machine(devices, gateway=gateway.address)
-        require_mlx(me, "this machine")
         self._entry = first
         self._folder = Path()
         self._news = MemberNews()

@@ -166,7 +166,8 @@ def choose_transport(hosts: Sequence[MachineStatus], tunnelled: bool = False) ->
     # Gloo and NCCL connect on ports of their own choosing, which no tunnel can carry.
     if uses_mlx or systems_differ or tunnelled:
         for index, host in enumerate(hosts):
-            require_mlx(host, f"host {index}")
+            if not host.has_mlx:
+                raise _lacks_mlx(f"host {index}", host.system, pip="pip")
         return "ring"
 
     # NCCL needs Linux, and a separate GPU for every process.
@@ -174,11 +175,6 @@ def choose_transport(hosts: Sequence[MachineStatus], tunnelled: bool = False) ->
     if len(gpus) == len(devices) and hosts[0].system == "linux":
         return "nccl"
     return "gloo"
-
-
-def require_mlx(machine: MachineStatus, name: str) -> None:
-    if not machine.has_mlx:
-        raise _lacks_mlx(name, machine.system, pip="pip")
 
 
 def require_mlx_here() -> None:

@@ -29,6 +29,7 @@ from homespun.cluster.gateway import Gateway
 
 log = logging.getLogger(__name__)
 
+HUB = 0  # The index of the one machine that all the others can dial.
 RETRY_SECONDS = 0.1  # Between calls to a hub that has not begun this attempt yet.
 DIRECT_SECONDS = 3.0  # For reaching a neighbour directly. A firewall that drops the call costs this much.
 
@@ -82,18 +83,15 @@ def ring_edges(machines: Sequence[Machine]) -> list[Edge]:
 class Tunnel:
     """One machine's part in one attempt. Every machine makes one, in any order and however far apart in time.
 
-    `machines` are in the order of their ranks, and this one is at `index`. The hub may have no processes.
+    `machines` are in the order of their ranks, and this one is at `index`.
     """
 
-    def __init__(
-        self, gateway: Gateway, attempt_id: str, machines: Sequence[Machine], index: int, hub: int = 0
-    ) -> None:
+    def __init__(self, gateway: Gateway, attempt_id: str, machines: Sequence[Machine], index: int) -> None:
         self.fault: str | None = None  # Why an edge failed, where the ring itself might wait for ever.
         self._gateway = gateway
         self._service = f"ring {attempt_id}"  # So nothing serves a call that belongs to another attempt.
         self._machines = machines
         self._index = index
-        self._hub = hub
         self._edges = ring_edges(machines)
 
         self._changed = threading.Condition()  # Guards the four below.
@@ -157,11 +155,11 @@ class Tunnel:
 
     def _find_link(self, edge: Edge) -> socket.socket:
         """A bare socket that leads to the other end of `edge`."""
-        if self._index == self._hub:
+        if self._index == HUB:
             return self._wait_for(self._dialled_in, edge)
         to_hub = self._call_hub(edge)
         other = edge.other_end(self._index)
-        if other == self._hub:
+        if other == HUB:
             return self._keep(to_hub.detach())
 
         direct = self._try_directly(edge, other)
@@ -179,13 +177,13 @@ class Tunnel:
         """It keeps trying: whether the hub is lost is for the supervisor to say."""
         while True:
             try:
-                connection = self._keep(self._gateway.connect(self._machines[self._hub].gateway, self._service))
+                connection = self._keep(self._gateway.connect(self._machines[HUB].gateway, self._service))
                 break
             except Unreachable:
                 with self._changed:
                     self._changed.wait(RETRY_SECONDS)
                     self._raise_if_closed()
-        connection.send_json(_Call(edge=edge, caller=self._index, callee=self._hub))
+        connection.send_json(_Call(edge=edge, caller=self._index, callee=HUB))
         connection.timeout = None  # The other end may be late.
         connection.receive_json(_Answer)
         return connection
@@ -211,7 +209,7 @@ class Tunnel:
         if self._index == edge.other_end(call.caller):
             connection.send_json(_Answer())
             self._deliver(self._dialled_in, edge, self._keep(connection.detach()))
-        elif self._index != self._hub:
+        elif self._index != HUB:
             raise BadMessage(f"{connection.peer_ip} took this machine for the hub.")
         elif call.caller == edge.target:
             # The thread that answers the source takes this connection over, but it stays open only while this waits.
