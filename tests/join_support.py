@@ -16,9 +16,10 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from link_support import closed_port
+from link_support import closed_port, wait_until
 from support import checkpoint, column, flags
 
+from homespun.cluster.addresses import DEFAULT_PORT
 from homespun.cluster.code import CODE_VARIABLE
 from homespun.runs.checkpoints import WEIGHTS
 from homespun.runs.metrics import read_metrics
@@ -81,14 +82,14 @@ class Cluster(contextlib.ExitStack):
 
 
 class Machine:
-    """A `brand_new` one has nothing in its cache, and runs its self-test. Others borrow the compiled kernels."""
+    """A `brand_new` one has nothing in its cache, and runs its self-test. Others skip that, and borrow the kernels."""
 
     def __init__(self, cluster, name, device="mlx:cpu", brand_new=False):
         self.cluster = cluster
         self.name = name
         self.device = device
         self.host = cluster.network.add_host() if cluster.network else None
-        self.address = f"{self.host.ip}:29500" if self.host else str(closed_port())
+        self.address = f"{self.host.ip}:{DEFAULT_PORT}" if self.host else str(closed_port())
         self.home = cluster.folder / "machines" / name
         self.folder = self.home / "work"
         self.run = self.folder / "runs/run"
@@ -160,6 +161,7 @@ class Command:
         return self.log_path.read_text()
 
     def wait_until(self, condition, what):
+        """It fails, with what every command has printed, if this one ends first."""
         deadline = time.monotonic() + WAIT_SECONDS
         while True:
             is_running = self.process.poll() is None
@@ -197,12 +199,15 @@ class Command:
         return self.log
 
     def kill(self):
-        """Only the command itself is killed. Its workers must end by themselves."""
+        """Only the command itself is killed. Its workers and its tunnel must end by themselves."""
         self.was_ended = True
-        self._signal_frozen(signal.SIGKILL)
-        if self.process.poll() is None:
-            self.process.kill()
+        if self.process.poll() is not None:
+            return
+        children = self.process.children(recursive=True)
+        self.process.kill()
         self.process.wait()
+        self._thaw()
+        wait_until(lambda: not any(map(is_alive, children)))
 
     def interrupt(self):
         """Press Ctrl-C, and wait for it to end."""
@@ -226,7 +231,7 @@ class Command:
     def come_back(self):
         if self.machine.host:
             self.machine.host.reconnect()
-        self._signal_frozen(signal.SIGCONT)
+        self._thaw()
 
     def _freeze(self):
         self.process.suspend()
@@ -235,20 +240,28 @@ class Command:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.suspend()
 
-    def _signal_frozen(self, number):
+    def _thaw(self):
         while self._frozen:
             with contextlib.suppress(psutil.NoSuchProcess):
-                self._frozen.pop().send_signal(number)
+                self._frozen.pop().resume()
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def assert_same_result(machines, reference):
-    """Each machine's folder has the reference's whole history and its last weights, up to rounding."""
-    expected = dict(checkpoint(reference).tensors(WEIGHTS))
+    """Each machine has the reference's whole history and its weights, up to rounding. Their own weights are equal."""
+    weights = dict(checkpoint(machines[0].run).tensors(WEIGHTS))
+    for name, expected in checkpoint(reference).tensors(WEIGHTS).items():
+        np.testing.assert_allclose(weights[name], expected, atol=1e-3, rtol=0, err_msg=name)
     for machine in machines:
         assert column(machine.run, "step") == column(reference, "step"), machine.name
         for key in ("loss", "val_loss"):
             np.testing.assert_allclose(column(machine.run, key), column(reference, key), atol=1e-3, rtol=0)
-        weights = dict(checkpoint(machine.run).tensors(WEIGHTS))
-        assert weights.keys() == expected.keys()
-        for name in expected:
-            np.testing.assert_allclose(weights[name], expected[name], atol=1e-3, rtol=0, err_msg=name)
+        norms = column(machine.run, "grad_norm")
+        np.testing.assert_allclose(norms, column(reference, "grad_norm"), atol=1e-3, rtol=1e-3)
+        np.testing.assert_equal(dict(checkpoint(machine.run).tensors(WEIGHTS)), weights)

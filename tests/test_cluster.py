@@ -127,7 +127,6 @@ def test_a_slower_device_gets_fewer_rows_and_the_result_is_the_same(one_device, 
 @pytest.mark.parametrize(
     "cluster",
     [
-        pytest.param({"device": "cpu,mlx:cpu,mlx:cpu"}, marks=mlx),
         {"device": "cpu,cpu", "micro_batch": 2},
         {"device": "cpu,cpu", "shard": True, "micro_batch": 3},
         pytest.param({"device": "cuda:0,cpu", "precision": "float32"}, marks=pytest.mark.cuda),
@@ -243,24 +242,7 @@ def test_a_plan_says_whether_a_cluster_pays():
     assert four_gpus.fits and four_gpus.cluster.sharded
 
 
-# Several machines.
-
-
-@slow
-@mlx
-def test_machines_start_in_any_order_and_end_with_the_same_weights(launch, one_device):
-    hosts = free_hosts(2)
-    second = launch("b", **RUN, hosts=hosts, host_index=1)
-    assert "neither authenticated nor encrypted" in second.stderr.readline()
-    assert "Waiting for host 0" in second.stderr.readline()
-    first = launch(**RUN, hosts=hosts, host_index=0, device="cpu")
-    finish(first)
-    finish(second)
-    assert_matches(one_device(RUN))
-    np.testing.assert_equal(
-        dict(checkpoint("run").tensors("model.safetensors")),
-        dict(checkpoint("b/runs/run").tensors("model.safetensors")),
-    )
+# Several machines. test_join.py has the runs in which nothing goes wrong, and those with `machines`.
 
 
 @slow

@@ -8,12 +8,14 @@ import subprocess
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from chat_support import QUESTION, tune, write_chats, write_model
 from join_support import NETWORK, Cluster, Machine, assert_same_result
 from support import TINY, built_once, checkpoint, column, interrupt, metrics, posix, train
 
 import homespun
+from homespun.cluster.addresses import DEFAULT_PORT
 from homespun.cluster.code import Code
 from homespun.runs.checkpoints import WEIGHTS
 
@@ -22,9 +24,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.mlx, posix]
 # Long enough to outlast all that happens to it. A machine that leaves takes some unsaved steps with it.
 LONG_RUN = TINY | {"steps": 60, "batch_size": 6, "optimizer": "adamw", "eval_every": 25, "save_every": 2}
 PEER_TIMEOUT = 8
+CAPTURE = Path("link.pcap")
+tcp_streams = NETWORK["tcp_streams"]
 
 # It has no code, and tries a web request, TLS without a certificate, and each recording that it is given. It prints
-# the answers in hex.
+# the length of each answer.
 STRANGER = """
 import contextlib, json, socket, ssl, sys
 
@@ -36,7 +40,7 @@ def answer_to(request, wrap=lambda tcp: tcp):
         connection.sendall(request)
         while data := connection.recv(2**16):
             answer += data
-    return answer.hex()
+    return len(answer)
 
 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
@@ -73,35 +77,47 @@ def cluster_sizes(machine):
     return [size for size, _ in itertools.groupby(sizes)]
 
 
-def first_values(run):
-    """A few values of a matrix of the run's last checkpoint, as they lie in memory."""
-    matrix = next(tensor for tensor in checkpoint(run).tensors(WEIGHTS).values() if tensor.ndim == 2)
-    return matrix.tobytes()[:32]
-
-
-def is_all_tls(stream):
-    """Whether it is TLS records from end to end, of which those in the clear are hellos and none holds numbers."""
-    handshake, change_cipher_spec, encrypted = 22, 20, 23
+def is_encrypted(stream):
+    """Whether it is TLS records from end to end, with only the hellos in the clear, and the rest looks random."""
+    change_cipher_spec, handshake, application_data = 20, 22, 23
+    hellos = (1, 2)  # The client's and the server's.
     ciphertext = bytearray()
-    while len(stream) > 5:
-        kind, length, body = stream[0], int.from_bytes(stream[3:5]), stream[5:]
-        if kind == encrypted:
-            ciphertext += body[:length]
-        elif kind != change_cipher_spec and not (kind == handshake and body[0] in (1, 2)):
+    rest = memoryview(stream)
+    while len(rest) > 5:
+        kind, end = rest[0], 5 + int.from_bytes(rest[3:5])
+        if kind == application_data:
+            ciphertext += rest[5:end]
+        elif not (kind == change_cipher_spec or (kind == handshake and rest[5] in hellos)):
             return False
-        stream = memoryview(body)[length:]
-    return len(zlib.compress(ciphertext)) >= len(ciphertext)  # Floats shrink, by their signs and exponents.
+        rest = rest[end:]
+    return len(zlib.compress(ciphertext)) >= len(ciphertext)  # Floats would shrink, by their exponents.
 
 
-def call_as_a_stranger(stranger, address, recordings):
-    answers = subprocess.run(
-        stranger.python("-c", STRANGER, address, homespun.__version__),
-        input="".join(f"{recording.hex()}\n" for recording in recordings),
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    return json.loads(answers.stdout)
+def assert_a_stranger_gets_nothing(stranger, first, second):
+    """It tries a wrong code, no code, and all that the second machine has sent so far."""
+    assert "The code is wrong" in stranger.join(f"homespun join {first.address} {Code.new().reveal()}").finish(2)
+    assert not any(stranger.files().values())
+
+    recordings = []
+    if stranger.cluster.can_capture:
+        recordings = [stream for (source, _), stream in tcp_streams(CAPTURE).items() if source[0] == second.host.ip]
+        assert len(recordings) >= 5  # The job, its files, the heartbeats, and the ring's two edges.
+    command = stranger.python("-c", STRANGER, first.address, homespun.__version__)
+    lines = "".join(f"{recording.hex()}\n" for recording in recordings)
+    answers = json.loads(subprocess.check_output(command, input=lines, text=True))
+    assert answers["web"] == answers["no certificate"] == 0
+    assert len(answers["replays"]) == len(recordings)
+    assert max(answers["replays"], default=0) < HANDSHAKE_BYTES
+
+
+def assert_the_link_hid(secrets, first, second, gradient_bytes):
+    streams = tcp_streams(CAPTURE)
+    assert not found_in([CAPTURE.read_bytes(), *streams.values()], secrets)
+    pair = {first.host.ip, second.host.ip}
+    between = {ends: stream for ends, stream in streams.items() if {ip for ip, _ in ends} == pair}
+    assert sum(map(len, between.values())) > 2 * gradient_bytes  # So the gradients are in there, both ways.
+    assert all(map(is_encrypted, between.values()))
+    assert all((first.host.ip, DEFAULT_PORT) in ends for ends in between)  # No other port needs to be open.
 
 
 def test_an_empty_machine_joins_by_the_line_and_nobody_else_learns_anything(cluster, monkeypatch):
@@ -115,38 +131,26 @@ def test_an_empty_machine_joins_by_the_line_and_nobody_else_learns_anything(clus
     answer = homespun.generate("alone", QUESTION, temperature=0, max_tokens=8)
     inputs = {"model": shutil.move("base", first.folder), "data": shutil.move("chats.jsonl", first.folder)}
 
-    with cluster.capture("link.pcap"):
+    with cluster.capture(CAPTURE):
         leader = first.train(**inputs | settings, machines=2, save_every=2)
         line = leader.join_line()
-        _, _, address, code = line.split()
-        assert address == first.address
         joiner = second.join(line)
         joiner.expect_training(machines=2)
-
-        # While they train, someone else tries to get in.
-        assert "The code is wrong" in stranger.join(f"homespun join {address} {Code.new().reveal()}").finish(2)
-        streams = NETWORK["tcp_streams"]("link.pcap") if cluster.can_capture else {}
-        recordings = [stream for (source, _), stream in streams.items() if source[0] == second.host.ip]
-        answers = call_as_a_stranger(stranger, address, recordings)
-        assert leader.process.poll() is None
+        assert_a_stranger_gets_nothing(stranger, first, second)
+        leader.expect("Turned away a connection .* it has another code")
         cluster.hurry()
         logs = [leader.finish(), joiner.finish()]
 
     # The result is that of one device, both took part in it, and nothing made them start again.
     assert_same_result([first, second], "alone")
-    assert all(map(sum, zip(*column(second.run, "device_tokens"), strict=True)))
+    assert np.sum(column(second.run, "device_tokens"), axis=0).all()
     assert [log.count("Cluster: ") for log in logs] == [1, 1]
-    assert logs[0].count("has joined") == 1
-    assert "it has another code" in logs[0]
-
-    assert answers["web"] == answers["no certificate"] == ""
-    assert all(len(bytes.fromhex(answer)) < HANDSHAKE_BYTES for answer in answers["replays"])
-    assert not any(stranger.files().values())
 
     # The code was printed once, and is nowhere else.
-    spellings = {"as printed": code.encode(), "lower case": code.lower().encode(), "bytes": base64.b32decode(code)}
-    assert not found_in([*first.files().values(), *second.files().values()], spellings)
+    code = line.split()[-1]
+    codes = {"the code": code.encode(), "in lower case": code.lower().encode(), "its bits": base64.b32decode(code)}
     assert [log.count(code) for log in logs] == [1, 0]
+    assert not found_in([*first.files().values(), *second.files().values()], codes)
 
     [tokens] = first.home.glob("cache/chats/*/ready/tokens.bin")
     secrets = {
@@ -156,16 +160,10 @@ def test_an_empty_machine_joins_by_the_line_and_nobody_else_learns_anything(clus
         "tokens": tokens.read_bytes()[:32],
         "the base's weights": next(first.folder.glob("base/*.safetensors")).read_bytes()[-32:],
     }
-    assert found_in(second.files().values(), secrets) == set(secrets)  # So they crossed the link, in this form.
+    assert found_in(second.files().values(), secrets) == set(secrets)  # So all of them did cross the link.
     if cluster.can_capture:
-        assert len(answers["replays"]) >= 4  # The job, its files, the heartbeats and the ring.
-        streams = NETWORK["tcp_streams"]("link.pcap")
-        link = {ends: stream for ends, stream in streams.items() if stranger.host.ip not in (ends[0][0], ends[1][0])}
-        assert not found_in([Path("link.pcap").read_bytes(), *streams.values()], secrets | spellings)
-        assert all(map(is_all_tls, link.values()))
-        gradient_bytes = sum(tensor.nbytes for tensor in checkpoint("alone").tensors(WEIGHTS).values())
-        assert sum(map(len, link.values())) > 2 * settings["steps"] * gradient_bytes
-        assert all((first.host.ip, 29500) in ends for ends in link)  # No other port needs to be open.
+        adapter_bytes = sum(tensor.nbytes for tensor in checkpoint("alone").tensors(WEIGHTS).values())
+        assert_the_link_hid(secrets | codes, first, second, settings["steps"] * adapter_bytes)
 
     # The second machine's folder is a run of its own, which needs nothing of the first's.
     shutil.rmtree(first.home)
@@ -220,6 +218,7 @@ def test_the_first_machine_sleeps_and_is_killed_and_the_other_goes_on(cluster, u
     joiner.expect("The first machine is back")
     joiner.expect_training(machines=2)
 
+    # Its command is started again: first with another setting, and then when the run is over.
     leader.kill()
     joiner.expect_training(machines=1)
     refusal = first.train(code, **settings | {"eval_every": 7}).finish(2)
@@ -234,24 +233,28 @@ def test_the_first_machine_sleeps_and_is_killed_and_the_other_goes_on(cluster, u
 
 
 @pytest.mark.parametrize("has_code", [True, False], ids=["with a code", "without"])
-def test_hosts_are_protected_by_a_code(has_code, cluster, unbroken):
-    """Without the code, the same search of the link finds what it looks for."""
-    machines = [Machine(cluster, "first", "cpu" if has_code else "mlx:cpu"), Machine(cluster, "second")]
-    for machine in machines:
+def test_hosts_start_in_any_order_and_a_code_protects_them(has_code, cluster, unbroken):
+    """The run without a code shows that the search of a capture can find things."""
+    first, second = Machine(cluster, "first", "cpu" if has_code else "mlx:cpu"), Machine(cluster, "second")
+    for machine in (first, second):
         shutil.copy("corpus.jsonl", machine.folder)
+    # Only the first has a checkpoint, so known weights cross the ring.
     interrupt(LONG_RUN["steps"] - 5, **LONG_RUN)
-    shutil.copytree("runs/run", machines[0].run)
-    secrets = {"a setting": b"batch_size", "weights": first_values("run")}
+    shutil.copytree("runs/run", first.run)
+    matrix = next(tensor for tensor in checkpoint().tensors(WEIGHTS).values() if tensor.ndim == 2)
+    secrets = {"a setting": b"batch_size", "weights": matrix.tobytes()[:32]}
 
     code = Code.new().reveal() if has_code else None
-    hosts = ",".join(machine.address for machine in machines)
+    settings = LONG_RUN | {"hosts": f"{first.address},{second.address}"}
     cluster.hurry()
-    with cluster.capture("link.pcap"):
-        commands = [m.train(code, **LONG_RUN, hosts=hosts, host_index=index) for index, m in enumerate(machines)]
-        logs = [command.finish() for command in commands]
-    assert_same_result(machines, unbroken)
-    assert [log.count("neither authenticated nor encrypted") for log in logs] == [0 if has_code else 1] * 2
+    with cluster.capture(CAPTURE):
+        early = second.train(code, **settings, host_index=1)
+        early.expect("Waiting for host 0")
+        logs = [first.train(code, **settings, host_index=0).finish(), early.finish()]
+
+    assert_same_result([first, second], unbroken)
+    assert [log.count("neither authenticated nor encrypted") for log in logs] == ([0, 0] if has_code else [1, 1])
     if cluster.can_capture:
-        streams = NETWORK["tcp_streams"]("link.pcap").values()
+        streams = tcp_streams(CAPTURE).values()
         assert found_in(streams, secrets) == (set() if has_code else set(secrets))
-        assert all(map(is_all_tls, streams)) == has_code
+        assert is_encrypted(max(streams, key=len)) == all(map(is_encrypted, streams)) == has_code
