@@ -154,6 +154,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         if args.machines:
+            os.environ["HOMESPUN_CACHE"] = str(Path(scratch, "cache"))
             outcome = f"Faults: {dict(survive_in_a_cluster(args.kills, args.seed, args.machines))}"
         else:
             outcome = f"Killed: {dict(survive(args.kills, args.seed, args.device))}"

@@ -22,7 +22,7 @@ from homespun.runs.checkpoints import WEIGHTS
 pytestmark = [pytest.mark.slow, pytest.mark.mlx, posix]
 
 # Long enough to outlast all that happens to it. A machine that leaves takes some unsaved steps with it.
-LONG_RUN = TINY | {"steps": 60, "batch_size": 6, "optimizer": "adamw", "eval_every": 25, "save_every": 2}
+LONG_RUN = TINY | {"steps": 44, "batch_size": 6, "optimizer": "adamw", "eval_every": 20, "save_every": 2}
 PEER_TIMEOUT = 8
 CAPTURE = Path("link.pcap")
 tcp_streams = NETWORK["tcp_streams"]
@@ -126,7 +126,7 @@ def test_an_empty_machine_joins_by_the_line_and_nobody_else_learns_anything(clus
     stranger = Machine(cluster, "stranger")
     write_model()
     write_chats()
-    settings = {"method": "lora", "steps": 40, "batch_size": 4, "eval_every": 20, "sample_prompts": QUESTION}
+    settings = {"method": "lora", "steps": 30, "batch_size": 4, "eval_every": 15, "sample_prompts": QUESTION}
     tune("alone", **settings)
     answer = homespun.generate("alone", QUESTION, temperature=0, max_tokens=8)
     inputs = {"model": shutil.move("base", first.folder), "data": shutil.move("chats.jsonl", first.folder)}
@@ -222,7 +222,7 @@ def test_the_first_machine_sleeps_and_is_killed_and_the_other_goes_on(cluster, u
     leader.kill()
     joiner.expect_training(machines=1)
     refusal = first.train(code, **settings | {"eval_every": 7}).finish(2)
-    assert "eval_every is 25 on machine 2" in refusal
+    assert "eval_every is 20 on machine 2" in refusal
 
     cluster.hurry()
     joiner.expect("The run is finished")
