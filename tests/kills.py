@@ -87,7 +87,7 @@ def survive_in_a_cluster(kills, seed, devices, peer_timeout=8):
     rng, faults = random.Random(seed), Counter()
     write_corpus("corpus.jsonl")
     settings = TINY | {"steps": 40 + 3 * kills, "batch_size": 6, "optimizer": "adamw", "save_every": 1, "eval_every": 9}
-    train("unbroken", **settings | {"device": devices[0]})
+    train("unbroken", **settings | {"device": "cpu"})
     code = Code.new().reveal()  # So that it outlives the first machine's command.
 
     with Cluster() as cluster:
@@ -132,8 +132,9 @@ def survive_in_a_cluster(kills, seed, devices, peer_timeout=8):
         def are_together_again():
             for machine in machines:
                 bring_back(machine)
-            return any(len(event.get("device_tokens", [])) == len(machines) for event in first.events()[earlier:])
+            return any(len(event.get("device_tokens", [])) == processes for event in first.events()[earlier:])
 
+        processes = len(",".join(devices).split(","))  # A machine may have several.
         earlier = len(first.events())
         bring_back(first)
         commands[first].wait_until(are_together_again, "train with all the others again")
