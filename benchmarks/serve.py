@@ -69,9 +69,9 @@ def answer_all(url, requests, clients):
 
 
 def measure_speed(url, models, max_tokens, rounds):
-    """Every other request is greedy, and the rest sample with a seed."""
+    """Every other request is greedy, and the rest sample with a seed, at the API's default temperature."""
     requests = [
-        chat(model, question, max_tokens=max_tokens, temperature=0.8 * (number % 2), seed=number)
+        chat(model, question, max_tokens=max_tokens, temperature=number % 2, seed=number)
         for number, (question, model) in enumerate(zip(QUESTIONS, cycle(models)))
     ]
     answer_all(url, [request | {"max_tokens": 2} for request in requests], CLIENTS)  # loads models, compiles kernels

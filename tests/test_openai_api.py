@@ -34,6 +34,7 @@ END_ID = 298
 ENDLESS = {"logit_bias": {str(END_ID): -100}}
 GREEDY = {"temperature": 0, "max_tokens": 12}
 SEEDED = {"seed": 3, "max_tokens": 12}
+AS_SERVED = {"temperature": 1.0, "gumbel_max": True}  # where the API's sampling is not that of `generate`
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +99,7 @@ def test_only_listed_models_are_found(client, home):
 
 @pytest.mark.parametrize("device", CPUS + GPUS)
 def test_both_routes_answer_as_generate_does(home, device):
-    options = {"temperature": 1.0, **SEEDED}  # the API's default is not that of `generate`
+    options = AS_SERVED | SEEDED
     expected = homespun.load(home / "runs" / "tuned", device=device).complete(QUESTION, **options)
     continued = homespun.load(home / "runs" / "tuned", device=device, chat=False).complete("The weaver", **options)
     with serving(home, device=device) as server, client_of(server) as client:
@@ -149,7 +150,7 @@ def test_each_choice_and_seed_has_its_own_answer(client):
 )
 def test_sampling_options_are_those_of_generate(client, tuned, option):
     seeded = {"seed": 3, "max_tokens": 30}
-    expected = tuned.generate(QUESTION, **{"temperature": 1.0} | option | seeded)
+    expected = tuned.generate(QUESTION, **AS_SERVED | option | seeded)
     assert content(chat(client, **option, **seeded)) == expected != content(chat(client, **seeded))
 
 
@@ -224,7 +225,7 @@ def test_prompts_may_be_texts_or_token_ids(client, tokenizer):
 def test_logprobs_are_those_of_transformers(client, home, tokenizer):
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     options = {"temperature": 0.7, "seed": 0, "max_tokens": 20}
-    ids = homespun.load(home / "base", device="cpu").complete(QUESTION, **options).token_ids
+    ids = homespun.load(home / "base", device="cpu").complete(QUESTION, **AS_SERVED | options).token_ids
     with torch.no_grad():
         logits = transformers.AutoModelForCausalLM.from_pretrained(home / "base")(torch.tensor([prompt + ids])).logits
     logprobs = logits[0, len(prompt) - 1 : -1].log_softmax(-1)  # (answer's tokens, vocabulary)

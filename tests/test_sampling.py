@@ -58,6 +58,35 @@ def test_each_token_gets_its_share_of_the_draws(ops):
     assert [choose(ops, logits, end, temperature=1, top_k=3) for end in (0.0, 1 - 2**-53)] == [1, 4]
 
 
+def choose_many(ops, logits, count, **filters):
+    seen = np.zeros(len(logits), bool)
+    draws = [Draw(LogitFilters(temperature=1, **filters), seen, u) for u in np.random.default_rng(0).random(count)]
+    [chosen] = choose_tokens(ops, ops.to_device(np.array([logits], np.float32)), [draws])
+    return np.array([sampled.token for sampled in chosen])
+
+
+def test_gumbel_max_gives_each_token_its_share_across_blocks(ops):
+    shares = {0: 0.1, 3: 0.3, 512: 0.05, 515: 0.35, 1099: 0.2}
+    logits = np.full(1100, -5.0)
+    logits[list(shares)] = np.log(list(shares.values()))
+    counts = np.bincount(choose_many(ops, logits, 3000, top_k=5, gumbel_max=True))
+    assert set(np.flatnonzero(counts)) == set(shares)
+    assert counts[list(shares)] / 3000 == pytest.approx(list(shares.values()), abs=0.025)
+
+
+def test_rounding_does_not_change_what_gumbel_max_draws(ops):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 1, 8192)
+    logits[0] = 9  # half of the probability
+    rounded = logits + np.eye(1, 8192)[0] * 1e-4
+
+    def changed(**filters):
+        return (choose_many(ops, logits, 300, **filters) != choose_many(ops, rounded, 300, **filters)).sum()
+
+    assert changed(gumbel_max=True) == 0
+    assert changed() > 10
+
+
 @pytest.mark.parametrize("filters", [{"temperature": 0}, {"temperature": 1e-60}, {"top_p": 1e-12}, {"min_p": 1}])
 def test_extreme_options_give_the_likeliest_token(ops, filters):
     assert choose(ops, [0, 1, 3, 2, -1, 0], 0.99, **filters) == 2

@@ -15,6 +15,7 @@ import numpy as np
 from homespun.storage.safetensors_io import Array
 
 MIN_TEMPERATURE = 1e-30  # a lower one would be zero in float32
+GUMBEL_BLOCK = 512  # tokens; about the square root of a vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class LogitFilters:
     top_k: int = 0  # 0 keeps every token
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    # The distribution is the same either way. Without this, a seed gives the text that it gave in every release.
+    gumbel_max: bool = False
 
 
 class Draw(NamedTuple):
@@ -146,12 +149,34 @@ def _tokens(ops: SamplingOps, logits: Any, draws: Sequence[Draw]) -> Any:
     if draws[0].filters.temperature == 0:
         return _penalized(ops, logits, draws).argmax(1)
     weights = token_weights(ops, logits, draws)
+    sample = _gumbel_max if draws[0].filters.gumbel_max else _inverse_cdf
+    return sample(ops, weights, draws)
+
+
+def _inverse_cdf(ops: SamplingOps, weights: Any, draws: Sequence[Draw]) -> Any:
+    """Rounding shifts all steps of the cumulative distribution, and can turn a rare token into its neighbour."""
     uniforms = ops.to_device(np.array([[draw.uniform] for draw in draws], np.float32))
-    # The inverse of the cumulative distribution. A GPU sums in parallel, so rounding can leave a step in it at a token
-    # that was filtered out. Those are excluded explicitly.
+    # A GPU sums in parallel, so rounding can leave a step at a token that was filtered out. Those are excluded.
     cumulative = ops.xp.where(weights > 0, weights.cumsum(1), -1.0)
     reaches_draw = cumulative >= uniforms * ops.row_max(cumulative)
     return ops.xp.where(reaches_draw, cumulative, math.inf).argmin(1)
+
+
+def _gumbel_max(ops: SamplingOps, weights: Any, draws: Sequence[Draw]) -> Any:
+    """Each weight is divided by exponential noise, and the largest wins. Rounding matters only in a near tie.
+
+    A block of tokens is chosen first, and then a token in it, so that the host need not make noise for every token.
+    """
+    rows, vocab_size = weights.shape
+    padding = ops.to_device(np.zeros((rows, -vocab_size % GUMBEL_BLOCK), np.float32))
+    blocks = ops.xp.concatenate([weights, padding], 1).reshape(rows, -1, GUMBEL_BLOCK)
+    randoms = (np.random.default_rng(int(draw.uniform * 2**53)) for draw in draws)
+    exponentials = np.stack([random.standard_exponential(GUMBEL_BLOCK + blocks.shape[1]) for random in randoms])
+    noise = ops.to_device(np.maximum(exponentials, 1e-30).astype(np.float32))  # a weight of 0 must stay 0
+
+    block = (blocks.sum(2) / noise[:, GUMBEL_BLOCK:]).argmax(1)
+    within = (blocks[ops.to_device(np.arange(rows)), block] / noise[:, :GUMBEL_BLOCK]).argmax(1)
+    return block * GUMBEL_BLOCK + within
 
 
 def _penalized(ops: SamplingOps, logits: Any, draws: Sequence[Draw]) -> Any:

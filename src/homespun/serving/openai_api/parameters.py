@@ -91,6 +91,7 @@ class GenerationRequest(Parameters):
             BiasedSampler(
                 max_tokens=min(max_tokens or UNTIL_CONTEXT_ENDS, UNTIL_CONTEXT_ENDS),
                 seed=self._choice_seed(choice),
+                gumbel_max=True,  # the other requests in a batch change the rounding, and must not change the answer
                 stop=tuple(self.stop),
                 temperature=0.0 if keeps_only_likeliest else self.temperature,
                 top_p=1.0 if keeps_only_likeliest else self.top_p,
@@ -105,7 +106,7 @@ class GenerationRequest(Parameters):
         ]
 
     def _choice_seed(self, choice: int) -> int | None:
-        """The first choice is the answer of `homespun generate --seed`. No other seed's choices repeat the rest."""
+        """No choice repeats another, even of another seed."""
         return None if self.seed is None else self.seed % SEED_RANGE + choice * SEED_RANGE
 
 
