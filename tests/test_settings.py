@@ -112,7 +112,7 @@ ELSEWHERE = {
     "profile": "profile",
     "track wandb_project": "trackers_get_every_step",
     "machines listen": "a_joiner_waits_for_the_job_and_trains_it_with_its_own_settings",
-    "hosts host_index": "machines_start_in_any_order_and_end_with_the_same_weights",
+    "hosts host_index": "hosts_start_in_any_order_and_a_code_protects_them",
     "sync_every": "local_steps_learn_and_keep_their_outer_state",
     "shard": "sharded_muon_and_uneven_slices_save_the_one_format",
     "peer_timeout restarts": "a_frozen_machine_is_named_and_restarts_are_bounded",

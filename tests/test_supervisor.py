@@ -460,6 +460,7 @@ def test_a_worker_may_go_on_saving_without_its_peer_but_not_wait_for_it(left, tu
 
 def test_collectives_over_several_buckets(monkeypatch):
     monkeypatch.setattr(collectives, "BUCKET_SIZE", 4)
+    monkeypatch.setattr(collectives.ProcessGroup, "link_test_size", 16)
     ramp = np.arange(9, dtype=np.float32)
     odd_values = np.array([np.nan, -0.0, 1e-7], np.float16)
 
