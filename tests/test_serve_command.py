@@ -243,7 +243,8 @@ def test_only_serving_imports_the_server_and_a_script_may_end_without_closing_it
     code = f"""
 import sys, homespun, homespun.cli.app, homespun.cli.serve
 homespun.list_runs()
-assert not [name for name in sys.modules if name.startswith(("homespun.serving", "starlette", "uvicorn", "plotly"))]
+unwanted = ("homespun.serving", "starlette", "uvicorn", "plotly", "cryptography")
+assert not [name for name in sys.modules if name.startswith(unwanted)]
 homespun.serve("tuned", port=0, device={QUICK!r})
 assert "plotly.graph_objs" not in sys.modules
 """

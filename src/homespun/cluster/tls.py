@@ -9,14 +9,8 @@ import functools
 import secrets
 import ssl
 import tempfile
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
-
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from homespun.cluster.code import Code
 
@@ -28,19 +22,13 @@ class Contexts(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def tls_contexts(code: Code, purpose: str = "gateway") -> Contexts:
-    """Each `purpose` has a key of its own, so a connection that was made for one cannot be passed off as another's.
-
-    The derivation must never change: two versions that derived different keys could not tell each other so.
-    """
-    derivation = HKDF(hashes.SHA256(), length=32, salt=b"homespun", info=purpose.encode())
-    key = Ed25519PrivateKey.from_private_bytes(derivation.derive(code.key_material()))
-    certificate = _certificate(key)
+    """Each `purpose` has a key of its own, so a connection that was made for one cannot be passed off as another's."""
+    # Imported here, since `cryptography` would add to the memory of every run and every worker.
+    from homespun.cluster.certificate import derive_identity
 
     # `ssl` loads a key from a file only, so the file is encrypted with a password that never leaves memory.
     password = secrets.token_hex(32).encode()
-    encrypted_key = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(password)
-    )
+    certificate, encrypted_key = derive_identity(code, purpose, password)
     contexts = Contexts(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "identity.pem")
@@ -53,17 +41,3 @@ def tls_contexts(code: Code, purpose: str = "gateway") -> Contexts:
             context.load_cert_chain(path, password=password)
     contexts.server.num_tickets = 0  # No session can be resumed.
     return contexts
-
-
-def _certificate(key: Ed25519PrivateKey) -> bytes:
-    """Anyone who connects is shown this, so it says nothing. It is the same everywhere, and valid by any clock."""
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "-")])
-    builder = x509.CertificateBuilder(
-        issuer_name=name,
-        subject_name=name,
-        public_key=key.public_key(),
-        serial_number=1,
-        not_valid_before=datetime(1970, 1, 1, tzinfo=UTC),
-        not_valid_after=datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC),  # RFC 5280's date for "never".
-    )
-    return builder.sign(key, algorithm=None).public_bytes(serialization.Encoding.PEM)
