@@ -74,11 +74,14 @@ def ids_in_llama_cpp(folder, text):
     return json.loads(run_llama_cpp("tokenize", folder, "-f", "text.txt", "--ids", "--no-escape"))
 
 
-def greedy_in_llama_cpp(folder, prompt, count, chat=False):
-    options = [*EXACT, "--temp", 0, "-c", 256, "--no-display-prompt"]
-    options += ["--jinja", "-cnv", "-st"] if chat else ["-no-cnv"]
-    text = run_llama_cpp("completion", folder, "-p", prompt, "-n", count, *options)
-    return text.replace("[end of text]", "").strip()
+def answer_in_llama_cpp(folder, question, count):
+    """The greedy answer, which must stop by itself within `count` tokens."""
+    options = [*EXACT, "--temp", 0, "-c", 256, "--no-display-prompt", "--jinja", "-cnv", "-st"]
+    for _ in range(10):  # on a busy machine, llama.cpp may exit before its logging thread has printed everything
+        text = run_llama_cpp("completion", folder, "-p", question, "-n", count, *options)
+        if "[end of text]" in text:
+            return text.partition("[end of text]")[0].strip()
+    raise AssertionError(f"The answer did not stop: {text!r}")
 
 
 def greedy_ids_in_llama_cpp(folder, prompt, count):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import yaml
 from chat_support import CHATML, FACT, QUESTION, teach, write_model
-from llama_cpp_support import greedy_ids_in_llama_cpp, greedy_in_llama_cpp, ids_in_llama_cpp, prompt_from_modelfile
+from llama_cpp_support import answer_in_llama_cpp, greedy_ids_in_llama_cpp, ids_in_llama_cpp, prompt_from_modelfile
 from support import column, train, write_corpus, write_rows
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -116,7 +116,7 @@ def test_a_fine_tune_keeps_its_template_and_stop(family, sizes):
     assert prompt == template.render_prompt(CHAT)
     assert 'PARAMETER stop "<|im_end|>"' in (path / "Modelfile").read_text()
     assert ids_in_llama_cpp(path, prompt) == template.encode_prompt(CHAT)
-    answer = greedy_in_llama_cpp(path, QUESTION, 40, chat=True).splitlines()[-1]
+    answer = answer_in_llama_cpp(path, QUESTION, 40).splitlines()[-1]
     assert len(answer) > 10
     assert FACT.startswith(answer)
 

@@ -115,7 +115,7 @@ homespun.export("run", "merged", format="mlx")
 """
 
 
-@pytest.mark.parametrize("name", cases(["qwen3.5-moe-vl", "gemma4-small-vl", "lfm2"], quick=["lfm2"]))
+@pytest.mark.parametrize("name", cases(["qwen3.5-moe-vl", "gemma4-small-vl", "lfm2"], quick=[]))
 def test_it_trains_generates_and_exports_without_pytorch(name):
     convert(name)
     write_chats()

@@ -79,7 +79,7 @@ def held_by_offloading():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", ["lora", "qlora", "full"])
+@pytest.mark.parametrize("method", ["lora", pytest.param("qlora", marks=pytest.mark.slow), "full"])
 def test_offloading_changes_no_result(method, device):
     settings = USUAL | {"method": method, "device": device, "average": 0.5, "sample_prompts": "The weaver", "steps": 2}
     if method == "lora":
