@@ -212,7 +212,7 @@ def test_a_model_that_fits_no_device_is_trained_in_shards():
     train(**LARGE, memory_limit=limit)
     assert next(iter(read_metrics(Path("runs/run/health.jsonl"))))["sharded"]
     assert column() == pytest.approx(column("whole"), abs=1e-3)
-    # The guard has held the passes to the limit. This reading comes after the update, which may touch a few more pages.
+    # This reading comes after the update, before which the guard gives back the gaps that the passes left.
     assert column(key="memory_bytes")[0] < 1.02 * limit < column("whole", "memory_bytes")[0]
 
 

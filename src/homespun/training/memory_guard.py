@@ -46,6 +46,12 @@ class MemoryGuard:
         if depends_on_ram and self.swap.sustained():
             raise Swapping("The machine keeps swapping")
 
+    def trim_before_update(self) -> None:
+        """FSDP's backward pass leaves many gaps in the heap, which near the budget the update must not add to."""
+        is_sharded_cpu = self.device.kind == "cpu" and self.workload.shards > 1
+        if is_sharded_cpu and self.engine.memory_used() > 0.9 * self.device.budget:
+            release_heap()
+
     def retry(self, work: Callable[[], T], sampling: bool = False) -> T:
         """Do `work`, which must change no weight, with ever smaller execution configs until it fits.
 

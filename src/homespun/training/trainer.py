@@ -251,6 +251,7 @@ class Trainer:
     def _update(self, lr: float, grad_norm: float, loss_scale: float) -> None:
         max_norm = self.job.config.grad_clip
         clipping = max_norm / grad_norm if 0 < max_norm < grad_norm else 1.0
+        self.guard.trim_before_update()
         self.state.updates += 1
         count = self.job.earlier_updates + self.state.updates
         self.parallel.optimizer_step(Rates(lr, grad_scale=clipping / loss_scale, count=count))
