@@ -26,7 +26,7 @@ class ListedModel:
     base: str | None  # the name here of the model that it was fine-tuned from
     chat: bool  # whether it was trained to answer messages
     reads_images: bool
-    created: int  # in Unix time
+    created: float  # in Unix time
     run: RunFolder | None = None  # the run itself, or for a base, the first run that was fine-tuned from it
     is_base: bool = False  # whether it is listed as the base of `run`
     published: Pretrained | None = field(default=None, repr=False)  # a model folder or hub model that was named
@@ -109,7 +109,7 @@ class Catalog:
             base=None,
             chat=model.chat,
             reads_images=_reads_images(model.config),
-            created=int(model.path.stat().st_mtime),
+            created=model.path.stat().st_mtime,
             published=model,
         )
         self._named_keys[model.key] = name
@@ -127,7 +127,7 @@ def _describe_run(name: str, path: Path, manifest_state: object) -> tuple[Listed
     """Every request lists the models, so a manifest is read again only if `manifest_state` has changed."""
     folder = RunFolder(path)
     manifest = folder.manifest()
-    created = int((path / "tokenizer").stat().st_mtime)  # unlike run.json, it is never written again
+    created = (path / "tokenizer").stat().st_mtime  # unlike run.json, it is never written again
     model = ListedModel(name, None, answers_messages(folder), _reads_images(manifest.config), created, folder)
     base = manifest.base
     return model, _Origin(str(base["name"]), str(base["version"] or ""), str(base["key"])) if base else None

@@ -63,7 +63,7 @@ def _describe(model: ListedModel) -> Json:
     return {
         "id": model.name,
         "object": "model",
-        "created": model.created,
+        "created": int(model.created),
         "owned_by": "homespun",
         "base": model.base,
         "chat": model.chat,
