@@ -25,7 +25,7 @@ class LogitFilters:
     top_k: int = 0  # 0 keeps every token
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    # The distribution is the same either way. Without this, a seed gives the text that it gave in every release.
+    # The distribution is the same either way. `generate` leaves this off, so that its seeds keep their texts.
     gumbel_max: bool = False
 
 
