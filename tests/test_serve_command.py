@@ -243,7 +243,7 @@ def test_only_serving_imports_the_server_and_a_script_may_end_without_closing_it
     code = f"""
 import sys, homespun, homespun.cli.app, homespun.cli.serve
 homespun.list_runs()
-unwanted = ("homespun.serving", "starlette", "uvicorn", "plotly", "cryptography")
+unwanted = ("homespun.serving", "starlette", "uvicorn", "plotly", "cryptography", "homespun.cluster.gateway")
 assert not [name for name in sys.modules if name.startswith(unwanted)]
 homespun.serve("tuned", port=0, device={QUICK!r})
 assert "plotly.graph_objs" not in sys.modules

@@ -1,6 +1,7 @@
 """The entry point: it finds the command, and turns any error into one message and an exit status."""
 
 import difflib
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from homespun.errors import HomespunError, InputError, Stopped, did_you_mean
 from homespun.hardware.metal_faults import metal_fault
 
 CLOSE_FLAG_RATIO = 0.75  # two letters swapped among five give 0.8, and unrelated words often 0.6
+COLLECTIONS_BEFORE_A_FULL_ONE = 1000  # Python's default is 10
 
 
 class CommandHelp(NamedTuple):
@@ -189,4 +191,12 @@ def main() -> NoReturn:
 
     # Raising on SIGTERM lets half-written files be removed, as they are on Ctrl-C.
     signal.signal(signal.SIGTERM, stop)
-    sys.exit(execute(sys.argv[1:]))
+
+    # Importing a framework makes a million objects that live to the end. Full garbage collections would search them
+    # again and again during the imports, and once more at the exit, for a second in all. Young objects are collected
+    # as usual, and code that drops a model collects it itself.
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, COLLECTIONS_BEFORE_A_FULL_ONE)
+    status = execute(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

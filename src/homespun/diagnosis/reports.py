@@ -7,7 +7,6 @@ from typing import TypedDict
 
 from homespun.backends.roofline import mark_beaten, measured_roofline
 from homespun.cluster.code import Code
-from homespun.cluster.host_supervisor import HostSupervisor
 from homespun.cluster.topology import Topology
 from homespun.compat.trainer_logs import read_log
 from homespun.diagnosis.comparison import Comparison, compare
@@ -164,6 +163,8 @@ def _usable_devices() -> list[Device]:
 
 
 def examine_cluster(topology: Topology, devices: Sequence[Device], timeout: float) -> Report:
+    from homespun.cluster.host_supervisor import HostSupervisor  # the network's modules would slow every command
+
     if topology.alone:
         raise InputError("A cluster needs two processes: list more --hosts, or more than one --device.")
     code = Code.from_environment() if topology.hosts else None

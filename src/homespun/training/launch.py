@@ -4,7 +4,7 @@ import gc
 import logging
 import math
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,10 +26,7 @@ from homespun.runs.measures import scores_of
 from homespun.runs.metrics import Record, read_metrics
 from homespun.settings.schema import Settings
 from homespun.training.announce import announce_finished, announce_job
-from homespun.training.cluster_launch import train_on_cluster
 from homespun.training.events import StepEvent
-from homespun.training.job_service import OfferedJob
-from homespun.training.joining import ShowLine, train_as_first_machine, train_as_joiner
 from homespun.training.lr_finder import require_a_loss_to_sweep, sweep_rates
 from homespun.training.monitor import keep_awake
 from homespun.training.outcome import warn_if_worse, watched
@@ -78,16 +75,21 @@ class Trained:
         return str(self.path)
 
 
-def run_training(settings: Settings, show_join_line: ShowLine) -> Training:
+def run_training(settings: Settings, show_join_line: Callable[[str], None]) -> Training:
     """Train the run that these settings describe to its end, from wherever it is."""
     topology = find_topology(settings)
     folder = RunFolder(RUNS / run_name(settings))
     code = Code.from_environment() if settings.machines or len(topology.hosts) > 1 else None
+    # The supervisors and the network's modules are imported only for a cluster, since they would slow every start.
     if settings.machines:
+        from homespun.training.joining import train_as_first_machine
+
         events = train_as_first_machine(settings, topology, code, show_join_line)
     elif topology.alone:
         events = _train_on_one_device(settings, topology.devices[0])
     else:
+        from homespun.training.cluster_launch import train_on_cluster
+
         events = train_on_cluster(settings, topology, code)
     trackers = settings.track if topology.index == 0 else []  # every machine has the same metrics
 
@@ -116,6 +118,9 @@ def run_training(settings: Settings, show_join_line: ShowLine) -> Training:
 
 def join_training(settings: Settings, address: str, typed_code: str | None) -> Training:
     """Take part in another machine's run until it ends. `settings` are only those of this machine."""
+    from homespun.training.job_service import OfferedJob
+    from homespun.training.joining import train_as_joiner
+
     if typed_code and ":" in typed_code:  # an error about the address would quote the code
         raise InputError("join takes the address first, and then the code.")
     code = Code.from_environment() if typed_code is None else Code.parse(typed_code)
