@@ -82,6 +82,7 @@ class Job:
     quantized_head: bool = False  # and embedding, as in MLX's checkpoints
     hardware: str = "rtx4090"
     disabled: tuple[str, ...] = ()
+    common_prefix: int = 0  # untrained tokens at the start of every example, which are computed once
 
     @property
     def hf_config(self):
@@ -115,12 +116,16 @@ class Job:
     def workload(self):
         lengths = () if set(self.lengths) == {self.seq_len} else self.lengths
         sizes = {"seq_len": self.seq_len, "batch_size": len(self.lengths), "lengths": lengths}
-        return Workload(self.model_spec, self.optimizer, trained_share=self.trained_share, **sizes)
+        workload = Workload(self.model_spec, self.optimizer, trained_share=self.trained_share, **sizes)
+        return replace(workload, common_prefix=self.common_prefix).with_row_sharing() or workload
 
     @property
     def execution(self):
         sizes = (self.micro_batch, self.loss_chunk, self.recompute)
-        return ExecutionConfig(self.precision, *sizes, mlp_tile=self.mlp_tile, offload=self.offload)
+        row_sharing = self.workload.row_sharing if self.common_prefix else 0
+        return ExecutionConfig(
+            self.precision, *sizes, mlp_tile=self.mlp_tile, offload=self.offload, row_sharing=row_sharing
+        )
 
     @property
     def device(self):
@@ -128,11 +133,13 @@ class Job:
 
     def micro_batches(self):
         examples = []
-        for length in self.lengths:
+        for row, length in enumerate(self.lengths):
+            inputs = np.where(np.arange(length) < self.common_prefix, 0, row + 1).astype(np.int32)
             targets = np.zeros(length, np.int32)
-            targets[: round(length * (1 - self.trained_share))] = IGNORE_INDEX
-            examples.append(Example(np.zeros(length, np.int32), targets))
-        return split_micro_batches(examples, self.micro_batch, self.seq_len, pack=True)
+            targets[: max(round(length * (1 - self.trained_share)), self.common_prefix)] = IGNORE_INDEX
+            examples.append(Example(inputs, targets))
+        row_sharing = self.execution.row_sharing
+        return split_micro_batches(examples, self.micro_batch, self.seq_len, True, row_sharing > 0, row_sharing)
 
 
 PRETRAIN_124M = Job(

@@ -274,7 +274,7 @@ def test_a_large_group_is_split_where_its_whole_sequences_would_be_too_many():
     assert all(sum(batch.unpadded_lengths) <= MAX_SHARING * SEQ_LEN for batch in batches)
 
 
-def test_nothing_is_shared_between_rows_or_between_different_dropout_masks():
+def test_nothing_is_shared_between_rows_unasked_or_between_different_dropout_masks():
     first, second = answers(0, 20, (5, 5))
     assert Batch.of([first, second], share=True).shared == (0, 21)
     assert Batch.of([first, first._replace(branch=1)], share=True).shared == (0, len(first.inputs) - 1)

@@ -87,7 +87,7 @@ class BackendCosts(Protocol):
         """Whether several sequences may share a row."""
 
     def shares_prefixes(self, config: ModelConfig) -> bool:
-        """Whether the common prefix of a row's examples is computed once."""
+        """Whether it can compute the common prefix of several sequences once."""
 
     def requires_blockwise(self, config: ModelConfig, seq_len: int) -> bool:
         """Whether only the "blockwise" attention path can compute this model on rows of this length."""

@@ -40,6 +40,9 @@ class ExecutionConfig:
     mlp_tile: int = 0  # tokens that a layer's MLP takes at once, with gradient checkpointing. 0 is all of them
     offload: Offload = NO_OFFLOAD
     generation_slots: int = 0  # answers that a training step samples at once. 0 where the objective samples none
+    # If this is set, a prefix that different rows have in common, such as a system prompt, is computed once. It then
+    # counts once towards `micro_batch`, until the whole sequences have this many times the tokens that that allows.
+    row_sharing: float = 0.0
 
 
 class Generation(Protocol):

@@ -58,6 +58,13 @@ class LayerShape:
         """Of the mixer's output. Attention's has yet to be projected, and that of the others is projected already."""
         return self.query_width or self.width
 
+    @cached_property
+    def mixer_values(self) -> int:
+        """For one token, the inputs and the output of the operation that mixes tokens."""
+        if self.delta:
+            return self.delta.qkv_width + 2 * self.delta.value_width
+        return 2 * (self.query_width + self.kv_width) or 4 * self.width
+
     @property
     def delta(self) -> GatedDeltaConfig | None:
         return self.config.mixer if isinstance(self.config.mixer, GatedDeltaConfig) else None

@@ -214,7 +214,7 @@ def repeated_prefixes(workload: Workload, execution: ExecutionConfig) -> int:
     """Where prefixes are shared, one mixer at a time has the whole sequences' inputs, outputs and their gradients."""
     if workload.most_sharing == 1:
         return 0
-    values = largest(workload.layers, lambda layer: 4 * (layer.mixed_width + layer.kv_width))
+    values = largest(workload.layers, lambda layer: 2 * layer.mixer_values)
     tokens = workload.most_sharing * micro_batch_tokens(workload, execution)
     return int(tokens * values * itemsize_of(execution.precision))
 

@@ -1,4 +1,4 @@
-"""Which models can compute the prefix that a row's examples have in common only once."""
+"""Which models can compute the prefix that sequences have in common only once."""
 
 from homespun.model.architecture import ModelConfig
 

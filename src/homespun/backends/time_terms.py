@@ -64,7 +64,13 @@ def max_micro_batch_tokens(device: Device) -> int:
 def count_micro_batches(workload: Workload, execution: ExecutionConfig, packs_sequences: bool) -> int:
     if workload.lengths and not packs_sequences:  # at worst, no two examples are of the same length
         return workload.step_examples
-    return math.ceil(workload.step_rows / execution.micro_batch)
+    count = math.ceil(workload.step_rows / execution.micro_batch)
+    if not workload.row_sharing:
+        return count
+    # Each micro-batch has the common prefix once, and the rest of its room is for the rows' own tokens.
+    room = max(execution.micro_batch * workload.seq_len - workload.common_prefix, 1)
+    by_own_tokens = math.ceil((workload.step_tokens - workload.common_prefix) / room)
+    return max(count, min(by_own_tokens, workload.batch_size))
 
 
 def count_tiles(workload: Workload, execution: ExecutionConfig, micro_batches: int) -> int:
@@ -117,6 +123,17 @@ def blockwise_attention(workload: Workload, execution: ExecutionConfig, micro_ba
         flops=attention_flops(workload, recompute=0) / 3,
         traffic=3 * FLOAT32 * scores,  # their causal half is written and read three times over
         launching=blocks * layers * LAYER_LAUNCH_SECONDS / 2,  # a block takes about half as many kernels as a layer
+    )
+
+
+def repeated_prefix(workload: Workload, execution: ExecutionConfig, micro_batches: int) -> Cost:
+    """Where rows share a prefix, each further micro-batch computes it again."""
+    if not workload.row_sharing:
+        return Cost()
+    tokens = (micro_batches - 1) * workload.common_prefix
+    return Cost(
+        flops=2.0 * tokens * _weights_per_token(workload, execution.recompute),
+        traffic=_activation_traffic(workload, execution) * tokens / workload.step_tokens,
     )
 
 
@@ -201,11 +218,20 @@ def forward_backward_flops(workload: Workload, recompute: int) -> float:
 
 def matmul_flops(workload: Workload, recompute: int) -> float:
     """Of the linear maps, the head and the vision tower. For full training this is the usual 6 x weights x tokens."""
-    # The backward pass has one matmul for the input's gradient, and another for the weight's unless that is frozen.
-    backward_matmuls = 1 if workload.model_spec.lora else 2
-    layers = over_passes(workload, recompute, lambda layer: layer.active_weights, backward_matmuls)
+    backward_matmuls = _backward_matmuls(workload)
+    layers = workload.step_tokens * _weights_per_token(workload, recompute)
     head = workload.step_targets * workload.head_weights * (1 + backward_matmuls)
-    return 2.0 * (workload.step_tokens * layers + head) + _tower_flops(workload, backward_matmuls)
+    return 2.0 * (layers + head) + _tower_flops(workload, backward_matmuls)
+
+
+def _backward_matmuls(workload: Workload) -> int:
+    """One for the input's gradient, and another for the weight's unless that is frozen."""
+    return 1 if workload.model_spec.lora else 2
+
+
+def _weights_per_token(workload: Workload, recompute: int) -> float:
+    """By how many of the layers' weights a token is multiplied, in both passes."""
+    return over_passes(workload, recompute, lambda layer: layer.active_weights, _backward_matmuls(workload))
 
 
 def tile_flops(workload: Workload, execution: ExecutionConfig) -> float:

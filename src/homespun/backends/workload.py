@@ -12,7 +12,8 @@ import numpy as np
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.layer_shape import LayerShape, layer_shapes
 from homespun.backends.objective_work import NEXT_TOKEN_WORK, ObjectiveWork
-from homespun.data.batching import MAX_SHARING, PAD_MULTIPLE, Batch, by_row, count_tokens
+from homespun.backends.shared_prefixes import can_share_prefixes
+from homespun.data.batching import MAX_SHARING, MIN_SAVING, PAD_MULTIPLE, Batch, by_row, common_prefix, count_tokens
 from homespun.data.dataset import Dataset
 from homespun.data.image_grid import ImageGrid
 from homespun.model.spec import ModelSpec, layer_of
@@ -28,6 +29,8 @@ LENGTH_QUANTILES = 128  # how many lengths stand for a dataset's
 ASSUMED_TEXT_TOKENS = 256  # beside an image, where there is no data to go by; half of them are taken to be trained on
 ASSUMED_ANSWER_SHARE = 0.5  # of an example, where an objective has prompts and there is no data to go by
 SAMPLED_ROWS = 256  # how many pairs stand for a dataset's
+PREFIX_ROWS = 64  # and how many rows are searched for common prefixes, in whole steps
+SHARING_SLACK = 1.25  # a micro-batch may repeat this much more than the average step, as one of short rows does
 NEWTON_SCHULZ_ROUNDS = 5  # in Muon's update
 EIGH_PRODUCTS = 100  # an eigendecomposition takes as long as about this many matrix products of its size
 
@@ -71,6 +74,8 @@ class Workload:
     pairs: tuple[RowTokens, ...] = ()  # a sample of the dataset's, if it has pairs
     epoch_steps: int | None = None  # None without data
     shares_prefixes: bool = False  # whether the device computes the common prefix of a row's examples once
+    common_prefix: float = 0.0  # the tokens with which the average row begins as another of its step does
+    row_sharing: float = 0.0  # as in ExecutionConfig
 
     def with_data(self, train: Dataset, val: Dataset) -> "Workload":
         """The same workload with the lengths and the images of this data."""
@@ -86,16 +91,32 @@ class Workload:
         longest = max([longest, *(int(pair.distinct) for pair in pairs)])  # a pair takes the place of one sequence
         midpoints = (np.arange(LENGTH_QUANTILES) + 0.5) / LENGTH_QUANTILES
         image_grid = self.model_spec.config.image_grid
+        batch_size = min(self.batch_size, len(train))
         return replace(
             self,
             seq_len=max(min(self.seq_len, round_up(longest, PAD_MULTIPLE)), longest if answer else 0),
-            batch_size=min(self.batch_size, len(train)),
+            batch_size=batch_size,
             lengths=tuple(np.quantile(train_lengths, midpoints, method="nearest").tolist()),
             trained_share=answer / train_lengths.mean() if answer else train.trained_tokens / train.tokens,
             patches=_count_patches(image_grid, train, val) if image_grid else None,
             pairs=pairs,
             epoch_steps=epoch_steps,
+            common_prefix=_sample_common_prefix(train, batch_size) if self._rows_can_share else 0.0,
         )
+
+    @property
+    def _rows_can_share(self) -> bool:
+        """Under dropout each row has masks of its own."""
+        lora = self.model_spec.lora
+        return can_share_prefixes(self.model_spec.config) and not (lora and lora.dropout)
+
+    def with_row_sharing(self) -> "Workload | None":
+        """The same workload with the rows' common prefixes computed once. None if that would save next to nothing."""
+        if (self.batch_size - 1) * self.common_prefix < MIN_SAVING * self.whole_step_tokens:
+            return None
+        most = replace(self, shares_prefixes=True, row_sharing=MAX_SHARING)
+        needed = max(SHARING_SLACK * most.whole_step_tokens / most.step_tokens, self.objective.branches)
+        return replace(most, row_sharing=round(min(needed, MAX_SHARING), 2))
 
     def with_assumed_data(self) -> "Workload":
         """The same workload where there is no data to go by.
@@ -164,7 +185,16 @@ class Workload:
 
     @cached_property
     def step_tokens(self) -> int:
-        """Those that are computed."""
+        """Those that are computed, if they are all in one micro-batch."""
+        if not self.row_sharing:
+            return self._step_tokens_by_row
+        distinct_share = sum(row.distinct for row in self._rows) / sum(row.whole for row in self._rows)
+        tokens = self.whole_step_tokens * distinct_share - (self.batch_size - 1) * self.common_prefix
+        return math.ceil(max(tokens, self.mean_length))
+
+    @cached_property
+    def _step_tokens_by_row(self) -> int:
+        """If different rows share nothing."""
         computed_share = sum(self.row_sizes) / sum(row.whole for row in self._rows)
         return math.ceil(self.whole_step_tokens * computed_share)
 
@@ -180,9 +210,11 @@ class Workload:
         return tuple(max(row.distinct, row.whole / MAX_SHARING) for row in self._rows)
 
     @property
-    def most_sharing(self) -> int:
-        """At most how many times a micro-batch's computed tokens its whole sequences have."""
-        return min(self.objective.branches, MAX_SHARING) if self.shares_prefixes else 1
+    def most_sharing(self) -> float:
+        """A micro-batch's whole sequences have at most this many times the tokens that it has room for."""
+        if not self.shares_prefixes:
+            return 1
+        return max(min(self.objective.branches, MAX_SHARING), self.row_sharing)
 
     @cached_property
     def _rows(self) -> tuple[RowTokens, ...]:
@@ -196,13 +228,14 @@ class Workload:
     @cached_property
     def step_rows(self) -> int:
         """How many rows of `seq_len` a step's tokens fill."""
-        return math.ceil(self.step_tokens / self.seq_len)
+        room = self.whole_step_tokens / self.row_sharing if self.row_sharing else 0
+        return math.ceil(max(self.step_tokens, room) / self.seq_len)
 
     @cached_property
     def largest_step_tokens(self) -> int:
-        """Hardly any step has more: this is three standard deviations above the mean."""
+        """Hardly any step has more: this is three standard deviations above the mean of rows that share nothing."""
         deviation = np.std(self.lengths or 0) * math.sqrt(self.batch_size) * self.objective.branches
-        return min(self.step_tokens + math.ceil(3 * deviation), self.step_examples * self.seq_len)
+        return min(self._step_tokens_by_row + math.ceil(3 * deviation), self.step_examples * self.seq_len)
 
     def attention_span(self, layer: LayerShape) -> float:
         """The length of the sequence that the average token is in. Attention's cost grows with it."""
@@ -381,6 +414,13 @@ class Workload:
 def _sample_pairs(train: Dataset) -> tuple[RowTokens, ...]:
     rows = by_row(train.step(1, SAMPLED_ROWS, seed=0))
     return tuple(RowTokens(count_tokens(row), Batch.of(row, share=True).computed_tokens) for row in rows)
+
+
+def _sample_common_prefix(train: Dataset, batch_size: int) -> float:
+    if batch_size == 1:
+        return 0.0
+    steps = range(1, min(math.ceil(PREFIX_ROWS / batch_size), len(train) // batch_size) + 1)
+    return float(np.mean([common_prefix(train.step(step, min(batch_size, SAMPLED_ROWS), seed=0)) for step in steps]))
 
 
 def itemsize_of(precision: str) -> int:

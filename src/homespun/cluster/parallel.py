@@ -105,8 +105,12 @@ class SingleDevice:
 
     def micro_batches(self, examples: Sequence[Example], row_length: int) -> list[Batch]:
         engine = self.engine
-        share = any(example.branch for example in examples) and engine.shares_prefixes
-        return split_micro_batches(examples, engine.execution.micro_batch, row_length, engine.packs_sequences, share)
+        rows, row_sharing = engine.execution.micro_batch, engine.execution.row_sharing
+        share = (row_sharing > 0 or any(example.branch for example in examples)) and engine.shares_prefixes
+        lora = engine.model_spec.lora
+        if row_sharing and not (lora and lora.dropout):  # rows with different seeds would share nothing
+            examples = [example._replace(dropout_seed=0) for example in examples]
+        return split_micro_batches(examples, rows, row_length, engine.packs_sequences, share, row_sharing)
 
     def count_routing(self, batch: Batch) -> Array:
         return self.engine.count_routing(batch)

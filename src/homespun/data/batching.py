@@ -18,6 +18,7 @@ PAD_MULTIPLE = 32  # sizes are rounded up to this, because every distinct shape 
 # Where prefixes are shared, a micro-batch's whole sequences may have this many times the tokens that it has room for.
 # One mixer at a time sees them all, so this bounds its temporaries.
 MAX_SHARING = 4
+MIN_SAVING = 1 / 32  # different rows share their prefixes only if that saves over this share of their tokens
 GOLDEN_RATIO_32 = 0x9E3779B1  # 2**32 / phi, the multiplier of Fibonacci hashing
 
 
@@ -114,9 +115,12 @@ class Batch:
     shared: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, examples: Sequence[Example], share: bool = False) -> "Batch":
-        """With `share`, the batch says which of its tokens need not be computed again."""
-        shared = _shared_lengths(examples) if share else ()
+    def of(cls, examples: Sequence[Example], share: bool = False, across_rows: bool = False) -> "Batch":
+        """With `share`, the batch says which tokens of a row's examples need not be computed again.
+
+        With `across_rows` as well, so it does of the prompts of different rows.
+        """
+        shared = _shared_lengths(examples, across_rows) if share else ()
         return cls(
             inputs=np.concatenate([example.inputs for example in examples]),
             targets=np.concatenate([example.targets for example in examples]),
@@ -204,17 +208,22 @@ class Batch:
 
 
 def split_micro_batches(
-    examples: Sequence[Example], rows: int, row_length: int, pack: bool, share: bool = False
+    examples: Sequence[Example], rows: int, row_length: int, pack: bool, share: bool = False, row_sharing: float = 0
 ) -> list[Batch]:
     """Micro-batches of at most `rows` x `row_length` tokens, the largest first.
 
     A row's examples stay together if they fit.
     With `pack`, sequences of different lengths share a micro-batch. Without it, they are padded to length buckets.
     With `share` as well, the prefix that a row's examples have in common is computed once, and counts once.
+    With `row_sharing` too, so is a prefix of different rows. See the field of that name in ExecutionConfig.
     """
+    capacity = rows * row_length
+    if pack and share and row_sharing:
+        groups = _by_tokens(_groups(examples, partial(_packed_size, share=True), capacity))
+        if sum(_common_prefixes(groups)) > MIN_SAVING * count_tokens(examples):
+            return _pack_by_prefix(groups, capacity, row_sharing)
     if all(len(example.inputs) == row_length and not example.branch for example in examples):
         return [Batch.of(examples[start : start + rows]) for start in range(0, len(examples), rows)]
-    capacity = rows * row_length
     if pack:
         return _pack(_groups(examples, partial(_packed_size, share=share), capacity), capacity, share)
     return _pad_to_buckets(_groups(examples, partial(_padded_size, row_length=row_length), capacity), rows, row_length)
@@ -241,6 +250,12 @@ def numbered(examples: Sequence[Example]) -> list[Example]:
     return [example._replace(row=index) for index, row in enumerate(by_row(examples)) for example in row]
 
 
+def common_prefix(examples: Sequence[Example]) -> float:
+    """How many tokens the average row after the first would save if all of these were in one micro-batch."""
+    rows = _by_tokens(by_row(examples))
+    return sum(_common_prefixes(rows)) / max(len(rows) - 1, 1)
+
+
 def count_tokens(examples: Sequence[Example]) -> int:
     return sum(len(example.inputs) for example in examples)
 
@@ -264,21 +279,37 @@ def _are_siblings(before: Example, example: Example) -> bool:
     return example.row == before.row and example.branch > before.branch
 
 
-def _shared_lengths(examples: Sequence[Example]) -> tuple[int, ...]:
-    return 0, *(_shared_length(before, example) for before, example in pairwise(examples))
+def _shared_lengths(examples: Sequence[Example], across_rows: bool = False) -> tuple[int, ...]:
+    return 0, *(_shared_length(before, example, across_rows) for before, example in pairwise(examples))
 
 
-def _shared_length(before: Example, example: Example) -> int:
-    """Each sequence keeps at least its last token for itself."""
-    if not _are_siblings(before, example) or before.dropout_seed != example.dropout_seed or example.image_refs:
+def _shared_length(before: Example, example: Example, across_rows: bool) -> int:
+    """Each sequence keeps at least its last token for itself, and its trained ones if it begins another row.
+
+    So however many rows share a prompt, the head has no more positions than there are tokens to compute.
+    """
+    are_siblings = _are_siblings(before, example)
+    if not (are_siblings or across_rows) or before.dropout_seed != example.dropout_seed or example.image_refs:
         return 0
     limit = min(len(before.inputs) - before.padding, len(example.inputs) - example.padding - 1)
-    differences = np.flatnonzero(before.inputs[:limit] != example.inputs[:limit])
-    return int(differences[0]) if len(differences) else limit
+    is_own = before.inputs[:limit] != example.inputs[:limit]
+    if not are_siblings:
+        is_own |= example.targets[:limit] != IGNORE_INDEX
+    return int(is_own.argmax()) if is_own.any() else limit
 
 
-def _computed_tokens(examples: Sequence[Example], share: bool) -> int:
-    return count_tokens(examples) - (sum(_shared_lengths(examples)) if share else 0)
+def _by_tokens(groups: list[Group]) -> list[Group]:
+    """In lexicographic order, where each has its longest common prefix with a neighbor."""
+    return sorted(groups, key=lambda group: group[0].inputs.astype(np.int32, copy=False).tobytes())
+
+
+def _common_prefixes(groups: list[Group]) -> list[int]:
+    """For each group, the tokens that it shares with the one before."""
+    return [0, *(_shared_length(before[-1], group[0], across_rows=True) for before, group in pairwise(groups))]
+
+
+def _computed_tokens(examples: Sequence[Example], share: bool, across_rows: bool = False) -> int:
+    return count_tokens(examples) - (sum(_shared_lengths(examples, across_rows)) if share else 0)
 
 
 def _packed_size(group: Group, share: bool) -> int:
@@ -307,11 +338,37 @@ def _pack(groups: list[Group], capacity: int, share: bool) -> list[Batch]:
         else:
             bins.append(list(group))
             filled.append(size)
+    return [_padded_batch(examples, capacity, share) for examples in bins]
 
-    for examples in bins:
-        tokens = _computed_tokens(examples, share)
-        examples[-1] = _pad(examples[-1], min(round_up(tokens, PAD_MULTIPLE), capacity) - tokens)
-    return [Batch.of(examples, share) for examples in bins]
+
+def _pack_by_prefix(groups: list[Group], capacity: int, row_sharing: float) -> list[Batch]:
+    """First fit, for groups in the order of their tokens. Each takes room only for what it adds to a micro-batch."""
+    bins: list[list[Example]] = []
+    computed: list[int] = []
+    whole: list[int] = []
+    for group, most_shared in zip(groups, _common_prefixes(groups), strict=True):
+        size, whole_size = _computed_tokens(group, share=True), count_tokens(group)
+        for index, examples in enumerate(bins):
+            if computed[index] + size - most_shared > capacity or whole[index] + whole_size > row_sharing * capacity:
+                continue
+            added = size - _shared_length(examples[-1], group[0], across_rows=True)
+            if computed[index] + added <= capacity:
+                examples += group
+                computed[index] += added
+                whole[index] += whole_size
+                break
+        else:
+            bins.append(list(group))
+            computed.append(size)
+            whole.append(whole_size)
+    batches = [_padded_batch(examples, capacity, share=True, across_rows=True) for examples in bins]
+    return sorted(batches, key=lambda batch: -batch.computed_tokens)
+
+
+def _padded_batch(examples: list[Example], capacity: int, share: bool, across_rows: bool = False) -> Batch:
+    tokens = _computed_tokens(examples, share, across_rows)
+    last = _pad(examples[-1], min(round_up(tokens, PAD_MULTIPLE), capacity) - tokens)
+    return Batch.of([*examples[:-1], last], share, across_rows)
 
 
 def _pad_to_buckets(groups: list[Group], rows: int, row_length: int) -> list[Batch]:

@@ -128,8 +128,8 @@ def _share(workload: Workload, member: Member, rows: int) -> _Share:
     if not rows:
         return _Share(update_seconds(workload, device, execution, roofline))
     costs, config = costs_for(device), workload.model_spec.config
-    shares_prefixes = workload.objective.branches > 1 and costs.shares_prefixes(config)
-    part = replace(workload, batch_size=rows, shares_prefixes=shares_prefixes)
+    shares_prefixes = costs.shares_prefixes(config)
+    part = replace(workload, batch_size=rows, shares_prefixes=shares_prefixes, row_sharing=execution.row_sharing)
     seconds = step_seconds(part, device, execution, roofline, bandwidths)
     micro_batches = count_micro_batches(part, execution, costs.packs_sequences(config))
     if execution.offload.by_layer or config.library or device.name == "mps" or "overlap" in device.disabled:

@@ -28,6 +28,7 @@ from homespun.units import round_up
 
 HEADROOM = 1.05  # the real peak is expected to be at most this much above the estimate
 MIN_LOSS_CHUNK = 64
+PREFIX_ROOM = 4  # a micro-batch may always have this many times the tokens of the rows' common prefix
 MLP_TILES = (4096, 2048, 512, 256)  # in tokens
 # On a GPU, a config that is this much slower is as good as the fastest, and its spare memory is worth more.
 NEARLY_AS_FAST = 1.03
@@ -244,6 +245,7 @@ def _candidates(workload: Workload, device: Device, settings: Settings) -> Candi
             image_patches=image_patches,
             image_cache=settings.image_cache,
             generation_slots=1 if workload.objective.samples else 0,  # see `_with_best_slots`
+            row_sharing=workload.row_sharing,
         )
         for micro_batch, loss_chunk, compiled, attention, image_patches in combinations
     ]
@@ -263,7 +265,9 @@ def _micro_batch_sizes(workload: Workload, options: ExecutionOptions, asked: int
     # A pair that no micro-batch holds takes a further forward pass.
     for_a_pair = math.ceil(max(workload.row_sizes) / workload.seq_len) if workload.objective.joint_branches else 1
     rows = max(rows, for_a_pair)
-    largest = min(max(options.max_micro_batch_tokens // workload.seq_len, for_a_pair), rows)
+    # Each micro-batch computes the rows' common prefix again, so there must be room for much else.
+    for_a_prefix = math.ceil(PREFIX_ROOM * workload.common_prefix / workload.seq_len) if workload.row_sharing else 1
+    largest = min(max(options.max_micro_batch_tokens // workload.seq_len, for_a_pair, for_a_prefix), rows)
     # For each number of micro-batches, only the size that splits the step most evenly is worth trying.
     counts = {math.ceil(rows / size) for size in range(1, largest + 1)}
     sizes = sorted({for_a_pair, *(math.ceil(rows / count) for count in counts)})

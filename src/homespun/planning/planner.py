@@ -138,14 +138,30 @@ def _check_cluster_settings(config: RunConfig) -> None:
 
 
 def _plan_device(workload: Workload, config: RunConfig, device: Device, resumed: TrainState | None) -> DevicePlan:
-    if workload.objective.branches > 1:
-        workload = replace(workload, shares_prefixes=costs_for(device).shares_prefixes(workload.model_spec.config))
+    shares_prefixes = costs_for(device).shares_prefixes(workload.model_spec.config)
+    workload = replace(workload, shares_prefixes=shares_prefixes, row_sharing=0.0)
     placement = {key: getattr(config, key) for key in PLACEMENT_SETTINGS} | {"on": device.name}
-    execution = _stored_execution(workload, device, placement, resumed)
-    if execution is None or not (config.force or fits(workload, device, execution)):
-        execution = choose_execution(workload, device, _with_stored_precision(config, device, resumed))
-    summary = make_plan(workload, device, execution, rated_roofline(device, execution.precision))
-    return DevicePlan(device, workload, execution, placement, summary)
+
+    def plan(execution: ExecutionConfig) -> DevicePlan:
+        own = replace(workload, row_sharing=execution.row_sharing) if execution.row_sharing else workload
+        summary = make_plan(own, device, execution, rated_roofline(device, execution.precision))
+        return DevicePlan(device, own, execution, placement, summary)
+
+    if stored := _stored_execution(workload, device, placement, resumed):
+        as_before = plan(stored)
+        if config.force or fits(as_before.workload, device, stored):
+            return as_before
+
+    # Sharing the rows' prefixes takes some memory, and some time on a GPU. So the run is planned with and without.
+    config = _with_stored_precision(config, device, resumed)
+    ways = [workload, workload.with_row_sharing() if workload.shares_prefixes else None]
+    return min((plan(choose_execution(way, device, config)) for way in ways if way), key=_drawbacks)
+
+
+def _drawbacks(plan: DevicePlan) -> tuple[int, bool, float]:
+    """From the worst: how much it needs if it does not fit, that it offloads, and how slow it is."""
+    summary = plan.summary
+    return 0 if summary.fits else summary.peak_bytes, bool(plan.execution.offload), -summary.tokens_per_second
 
 
 def _stored_execution(
@@ -163,6 +179,8 @@ def _stored_execution(
         return None
     if not costs_for(device).options(workload).can_compile:  # the compiler may have failed its self-test since
         execution = replace(execution, compile=False)
+    if not workload.shares_prefixes:  # and so may this
+        execution = replace(execution, row_sharing=0.0)
     # In older checkpoints `blockwise` is set only where the path was chosen to save memory.
     if requires_blockwise(workload.model_spec.config, device, workload.seq_len):
         return replace(execution, attention="blockwise")
@@ -193,6 +211,7 @@ def execution_to_json(execution: ExecutionConfig) -> dict[str, Any]:
         "mlp_tile": execution.mlp_tile,
         "offload": _offload_to_json(execution.offload) if execution.offload else None,
         "generation_slots": execution.generation_slots,
+        "row_sharing": execution.row_sharing,
     }
 
 
@@ -207,10 +226,11 @@ def execution_from_json(record: dict[str, Any]) -> ExecutionConfig:
         attention_block=record["attention_block"],
         image_patches=record["image_patches"],
         image_cache=record["image_cache"],
-        # Older checkpoints lack these three.
+        # Older checkpoints lack these four.
         mlp_tile=record.get("mlp_tile", 0),
         offload=_offload_from_json(record["offload"]) if record.get("offload") else NO_OFFLOAD,
         generation_slots=record.get("generation_slots", 0),
+        row_sharing=record.get("row_sharing", 0.0),
     )
 
 

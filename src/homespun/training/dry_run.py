@@ -9,7 +9,7 @@ import numpy as np
 
 from homespun.backends.engine import Engine
 from homespun.backends.workload import Workload
-from homespun.data.batching import Batch, Example, SoftTargets, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Batch, Example, SoftTargets, split_micro_batches
 from homespun.inference.sampler import Sampler
 from homespun.inference.scheduler import Request, Scheduler
 from homespun.scoring.perplexity import score_batches
@@ -24,14 +24,15 @@ def dry_run(policy: TrainedPolicy) -> None:
     if workload.objective.samples:
         policy.guard.retry(partial(_try_sampling, engine, workload, policy.check_while_sampling), sampling=True)
     if workload.objective.resident_teacher:
-        policy.teacher_logprobs(_full_rows(workload, engine.execution.micro_batch))
+        policy.teacher_logprobs(_full_rows(replace(workload, row_sharing=0), engine.execution.micro_batch))
 
 
 def _try_passes(engine: Engine, job: Job, workload: Workload, check: Callable[[], None]) -> None:
     rows = engine.execution.micro_batch
 
     def micro_batches(examples: Sequence[Example]) -> list[Batch]:
-        return split_micro_batches(examples, rows, workload.seq_len, engine.packs_sequences, workload.shares_prefixes)
+        share = workload.most_sharing > 1
+        return split_micro_batches(examples, rows, workload.seq_len, engine.packs_sequences, share)
 
     [largest] = micro_batches(_full_rows(workload, rows))
     if workload.lengths:  # where all rows have one length, the first step is as large as any
@@ -56,13 +57,17 @@ def _try_passes(engine: Engine, job: Job, workload: Workload, check: Callable[[]
 
 def _full_rows(workload: Workload, count: int) -> list[Example]:
     """Each fills a row of a micro-batch, with as many tokens shared as can be, and all its positions trained."""
-    branches = workload.most_sharing
+    branches = math.ceil(workload.most_sharing)
     tokens = np.zeros(workload.seq_len - (branches - 1), np.int32)  # each further branch has one token of its own
     soft_targets = None
     if k := workload.objective.soft_targets:
         soft_targets = SoftTargets(np.tile(np.arange(k), (len(tokens), 1)), np.ones((len(tokens), k), np.float32))
-    example = Example(tokens, tokens, soft_targets=soft_targets)
-    return [example._replace(row=row, branch=branch) for row in range(count) for branch in range(branches)]
+    examples = [Example(tokens, tokens, soft_targets=soft_targets)] * min(branches, workload.objective.branches)
+    # The others stand for the prefixes that different rows share, which have no targets.
+    for branch in range(len(examples), branches):
+        prefix = tokens[: math.ceil(min(workload.most_sharing - branch, 1) * len(tokens))]
+        examples.append(Example(prefix, np.full_like(prefix, IGNORE_INDEX)))
+    return [example._replace(row=row, branch=branch) for row in range(count) for branch, example in enumerate(examples)]
 
 
 def _try_sampling(engine: Engine, workload: Workload, check: Callable[[], None]) -> None:

@@ -134,7 +134,7 @@ def _trial(plan: DevicePlan) -> Trial:
         workload.optimizer.name,
         execution.compile,
         workload.seq_len,
-        branches=workload.objective.branches > 1,
+        branches=workload.objective.branches > 1 or execution.row_sharing > 0,
         cluster=workload.processes > 1,
     )
 

@@ -141,6 +141,7 @@ class MlxCosts:
             forward_backward = time_terms.forward_backward(workload, execution, micro_batches)
         if execution.attention == "blockwise":
             forward_backward = forward_backward.plus(time_terms.blockwise_attention(workload, execution, micro_batches))
+        forward_backward = forward_backward.plus(time_terms.repeated_prefix(workload, execution, micro_batches))
         update = time_terms.optimizer_update(workload, fused=self._metal_uses("mlx_compile"))
         if self.device.kind == "metal":
             forward_backward = forward_backward.plus(self._unfused_on_metal(workload, execution))

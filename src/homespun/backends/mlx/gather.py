@@ -21,11 +21,16 @@ class Gather:
         self.first_copy = mx.array(copies.take(starts, mode="clip"))
         self.is_copied = None if counts.all() else mx.array(counts > 0)
 
+        # The rows with several copies go by classes, within which the counts differ by less than a factor of two.
+        # Otherwise a first token that all sequences share would pad the copies of every other to their number.
         repeated = np.flatnonzero(counts > 1)
-        offsets = np.arange(counts.max())
-        self.repeated = mx.array(repeated)
-        self.all_copies = mx.array(copies.take(starts[repeated, None] + offsets, mode="clip"))  # (repeated, the most)
-        self.is_own_copy = mx.array(offsets < counts[repeated, None])
+        classes = np.ceil(np.log2(counts[repeated]))
+        self.repeated = mx.array(repeated[np.argsort(classes, kind="stable")])
+        self.copies_by_class = []  # the copies, and which of them are no padding. Both are (rows, the most copies)
+        for rows in (repeated[classes == each] for each in np.unique(classes)):
+            offsets = np.arange(counts[rows].max())
+            all_copies = copies.take(starts[rows, None] + offsets, mode="clip")
+            self.copies_by_class.append((mx.array(all_copies), mx.array(offsets < counts[rows, None])))
 
     def __call__(self, x: mx.array) -> mx.array:
         gather = mx.custom_function(lambda x: x[self.indices])
@@ -42,7 +47,8 @@ class Gather:
 
     def sum_repeats(self, grad: mx.array) -> mx.array:
         """The gradients of the rows that have several copies. They are summed in float32."""
-        return _masked(grad[self.all_copies], self.is_own_copy).astype(mx.float32).sum(1).astype(grad.dtype)
+        sums = [_masked(grad[copies], is_own).astype(mx.float32).sum(1) for copies, is_own in self.copies_by_class]
+        return mx.concatenate(sums).astype(grad.dtype)
 
 
 def _masked(x: mx.array, mask: mx.array) -> mx.array:

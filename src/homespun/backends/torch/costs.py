@@ -9,7 +9,7 @@ from functools import partial
 from homespun.backends import memory_terms, offload_terms, time_terms
 from homespun.backends.costs import Cost, ExecutionOptions, MicroBatchMemory, OffloadMemory, StepCost
 from homespun.backends.engine import ExecutionConfig
-from homespun.backends.layer_shape import DELTA_SLABS, LayerShape, plain_delta_bytes
+from homespun.backends.layer_shape import DELTA_SLABS, LayerShape, plain_delta_bytes, total
 from homespun.backends.memory_terms import GPU_SLACK, MB
 from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.torch import by_layer_terms
@@ -31,6 +31,7 @@ BY_LAYER_SLACK = 1.15  # in place of CPU_SLACK, under kernels/allocator.py
 # The temporaries of an update that works on a whole matrix at once, in float32 copies of that matrix.
 UPDATE_COPIES = {"muon": 7, "shampoo": 20}
 
+GATHER_LAUNCH_SECONDS = 1.5e-4  # an estimate for the fifteen operators that `mix` adds to a layer
 NARROW_WIDTH = 256
 FLEX_ATTENTION_TILE = 128
 VARLEN_HEAD_DIM_MULTIPLE = 8
@@ -141,6 +142,7 @@ class TorchCosts:
         forward_backward = time_terms.forward_backward(workload, execution, micro_batches)
         if self._loops_over_blocks(execution):
             forward_backward = forward_backward.plus(time_terms.blockwise_attention(workload, execution, micro_batches))
+        forward_backward = forward_backward.plus(self._row_sharing_cost(workload, execution, micro_batches))
         update = time_terms.optimizer_update(workload, fused=execution.compile and self.device.kind != "cpu")
         return StepCost(forward_backward=forward_backward, update=update)
 
@@ -150,8 +152,23 @@ class TorchCosts:
         # when the matmuls are in 16 bits.
         slowdown = 4 if self.device.kind == "cpu" and execution.precision != "float32" else 2
         slow_attention = Cost(flops=(slowdown - 1) * time_terms.attention_flops(workload, execution.recompute))
-        total = cost.forward_backward.plus(cost.update).plus(slow_attention)
-        return time_terms.seconds(total, self.device, roofline)
+        whole_step = cost.forward_backward.plus(cost.update).plus(slow_attention)
+        return time_terms.seconds(whole_step, self.device, roofline)
+
+    def _row_sharing_cost(self, workload: Workload, execution: ExecutionConfig, micro_batches: int) -> Cost:
+        """What it costs to share the rows' prefixes. `mix` gathers a mixer's inputs, and runs the mixer again."""
+        if not workload.row_sharing:
+            return Cost()
+        has_kernel = self.device.kind == "cpu" and "cpu_kernels" not in self.device.disabled
+        reads_in_place = has_kernel and execution.attention == "fused"
+        layers = [layer for layer in workload.layers if not (reads_in_place and layer.config.attention)]
+        values = workload.whole_step_tokens * total(layers, lambda layer: layer.mixer_values)
+        gathering = Cost(
+            flops=time_terms.attention_flops(workload, recompute=0) / 3 * len(layers) / len(workload.layers),
+            traffic=3 * 2 * values * itemsize_of(execution.precision),  # read and written in each of the three passes
+            launching=micro_batches * len(layers) * GATHER_LAUNCH_SECONDS,
+        )
+        return gathering.plus(time_terms.repeated_prefix(workload, execution, micro_batches))
 
     def _loss_memory(self, workload: Workload, execution: ExecutionConfig) -> int:
         if execution.offload.tables:
@@ -174,7 +191,8 @@ class TorchCosts:
         if layer.delta is None or (on_cpu and "cpu_kernels" not in self.device.disabled):
             return 0
         slab_tokens = DELTA_SLABS["cpu" if on_cpu else "gpu"] // layer.delta.value_heads
-        return min(slab_tokens, memory_terms.micro_batch_tokens(workload, execution)) * plain_delta_bytes(layer.delta)
+        tokens = workload.most_sharing * memory_terms.micro_batch_tokens(workload, execution)
+        return min(slab_tokens, tokens) * plain_delta_bytes(layer.delta)
 
     def _loops_over_blocks(self, execution: ExecutionConfig) -> bool:
         return execution.attention == "blockwise"

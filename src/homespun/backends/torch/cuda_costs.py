@@ -119,8 +119,9 @@ class CudaCosts(TorchCosts):
             traffic=passes.traffic + passes.matmul_traffic,
             launching=passes.operators * OPERATOR_SECONDS * (COMPILED_LAUNCH_SHARE if execution.compile else 1),
         )
+        micro_batches = time_terms.count_micro_batches(workload, execution, packs_sequences=True)
+        forward_backward = forward_backward.plus(self._row_sharing_cost(workload, execution, micro_batches))
         if self._loops_over_blocks(execution):
-            micro_batches = time_terms.count_micro_batches(workload, execution, packs_sequences=True)
             forward_backward = forward_backward.plus(time_terms.blockwise_attention(workload, execution, micro_batches))
         launching = update.operators * OPERATOR_SECONDS
         return StepCost(forward_backward, Cost(workload.update_flops, update.traffic, launching=launching))
