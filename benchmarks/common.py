@@ -2,26 +2,36 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+# The kinds of entry in Homespun's cache that are made once on a machine, and those that are made once for a corpus.
+OF_THE_MACHINE = ("kernels", "selftest", "rooflines", "bandwidths")
+OF_THE_CORPUS = ("bpe", "text", "digests")
 
 
 @dataclass
 class Measured:
-    """One trainer's run. Speed leaves out the first step, which includes compiling."""
+    """One trainer's run."""
 
     tokens: list[int]
     seconds: list[float]
     peak_bytes: int
     val_loss: float | None = None
+    untimed_steps: int = 1  # the speed leaves these out, since they include compiling
 
     @property
     def speed(self):
-        return sum(self.tokens[1:]) / sum(self.seconds[1:])
+        return sum(self.tokens[self.untimed_steps :]) / sum(self.seconds[self.untimed_steps :])
+
+    def with_every_step(self):
+        return replace(self, untimed_steps=0)
 
     def __str__(self):
         loss = f", validation loss {self.val_loss:.4f}" if self.val_loss else ""
@@ -54,11 +64,32 @@ def train(env=None, **settings):
     """`homespun train` as a user runs it. Returns the measurement and the rows of metrics.jsonl."""
     with tempfile.TemporaryDirectory() as folder:
         result, peak = homespun("train", folder, env, **settings)
-        rows = [json.loads(line) for line in Path(folder, result["path"], "metrics.jsonl").read_text().splitlines()]
+        rows = read_rows(Path(folder, result["path"], "metrics.jsonl"))
     steps = [row for row in rows if "loss" in row]
     if str(settings.get("device")).startswith(("cuda", "mps")) or settings.get("device") == "mlx":
         peak = max(row["memory_bytes"] for row in steps)
     return Measured([row["tokens"] for row in steps], [row["seconds"] for row in steps], peak, result["val_loss"]), rows
+
+
+def timed_train(folder, keep, **settings):
+    """`homespun train` in `folder`, with a cache from which all but the kinds in `keep` are removed first.
+
+    Returns the run's path, the seconds of the whole command, and those of its steps.
+    """
+    cache = folder / "cache"
+    for kind in cache.glob("*/"):
+        if kind.name not in keep:
+            shutil.rmtree(kind)
+    shutil.rmtree(folder / "runs", ignore_errors=True)
+    start = time.perf_counter()
+    result, _ = homespun("train", folder, {"HOMESPUN_CACHE": str(cache)}, **settings)
+    seconds = time.perf_counter() - start
+    path = folder / result["path"]
+    return path, seconds, sum(row["seconds"] for row in read_rows(path / "metrics.jsonl") if "loss" in row)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def peer(script, env=None, **settings):
@@ -83,6 +114,11 @@ def compare(results, ours):
             speed = [a.speed / b.speed for a, b in zip(results[ours], theirs, strict=True)]
             memory = [a.peak_bytes / b.peak_bytes for a, b in zip(results[ours], theirs, strict=True)]
             print(f"  {ours} against {name}: speed {spread(speed)}, peak memory {spread(memory)}", flush=True)
+
+
+def print_tokens(results):
+    """So that a reader can see that the trainers did the same work."""
+    print("  tokens in a round: " + ", ".join(f"{name} {sum(runs[0].tokens):,}" for name, runs in results.items()))
 
 
 def spread(ratios):

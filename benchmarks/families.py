@@ -10,11 +10,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from common import compare, homespun, interleave, peer, run, spread, train
-from finetune import RECIPE, SEQ_LEN, TUNING, first
+from common import compare, homespun, interleave, peer, print_tokens, run, spread, train
+from finetune import CHATS_A_STEP, SEARCHED, SEQ_LEN, TUNING, first, one_epoch
 from random_models import MODELS
 
-CHATS_A_STEP = 8
 EXPERTS = ("grouped_mm", "eager")  # transformers' ways to train a mixture. The first is its default
 
 
@@ -29,21 +28,21 @@ def random_model(name, folder):
 def adapted_modules(settings):
     """From one step on one chat, which also runs the self-test and builds the kernels before anything is measured."""
     with tempfile.TemporaryDirectory() as folder:
-        result, _ = homespun("train", folder, **settings, steps=1, batch_size=1)
+        result, _ = homespun("train", folder, **settings | {"batch_size": 1, "max_rows": 1})
         return json.loads(Path(folder, result["path"], "run.json").read_text())["lora"]["modules"]
 
 
 def against_trl(model, args, folder):
     data = first(args.steps * CHATS_A_STEP, args.data, folder)
-    ours = {"model": model, "data": data, "device": args.device, "seq_len": SEQ_LEN, "val_data": data, "val_tokens": 50}
+    ours = one_epoch(model, data, args.device)
     modules = adapted_modules(ours)
     has_experts = "num_experts" in MODELS[model.name][1]
 
     def trl(chats, setting, experts):
         dtype, options = TUNING[setting]
         # With its router frozen, Homespun leaves out the load-balancing loss. So TRL is spared it too.
-        options = options | RECIPE | {"num_train_epochs": 1, "router_aux_loss_coef": 0.0}
-        job = {"model": model, "device": args.device, "seq_len": SEQ_LEN, "out": None, "modules": modules}
+        options = options | {"router_aux_loss_coef": 0.0}
+        job = {"model": model, "device": args.device, "seq_len": SEQ_LEN, "modules": modules}
         return peer("sft.py", **job, data=chats, dtype=dtype, options=options, experts=experts)
 
     kinds_of_experts = args.trl_experts if has_experts else [None]
@@ -58,7 +57,7 @@ def against_trl(model, args, folder):
         best = max(trials, key=lambda candidate: trials[candidate].speed)
 
     results = interleave({"homespun": lambda: train(**ours)[0], "TRL": partial(trl, data, *best)}, args.rounds)
-    print("  tokens in a round: " + ", ".join(f"{name} {sum(runs[0].tokens):,}" for name, runs in results.items()))
+    print_tokens(results)
     compare(results, "homespun")
     compare_with_plan(ours, results["homespun"])
 
@@ -67,18 +66,18 @@ def against_mlx_lm(model, args, folder):
     """mlx-lm is timed in its second epoch, by when it has compiled a graph for every length."""
     data = first(args.steps * CHATS_A_STEP, args.data, folder)
     job = {"model": model, "data": data, "seq_len": args.mlx_seq_len}
-    ours = job | {"device": args.mlx_device, "val_data": data, "val_tokens": 50}
+    ours = one_epoch(model, data, args.mlx_device) | job
     theirs = job | {"micro_batch": 1, "epochs": 2, "checkpointing": args.mlx_lm_checkpointing}
     trainers = {"homespun": lambda: train(**ours)[0], "mlx-lm": partial(peer, "mlx_lora.py", **theirs)}
     results = interleave(trainers, args.rounds)
-    print("  tokens in a round: " + ", ".join(f"{name} {sum(runs[0].tokens):,}" for name, runs in results.items()))
+    print_tokens(results)
     compare(results, "homespun")
     compare_with_plan(ours, results["homespun"])
 
 
 def alone(model, args, folder):
     data = first(args.steps * CHATS_A_STEP, args.data, folder)
-    ours = {"model": model, "data": data, "device": args.device, "seq_len": SEQ_LEN, "val_data": data, "val_tokens": 50}
+    ours = one_epoch(model, data, args.device)
     results = interleave({"homespun": lambda: train(**ours)[0]}, args.rounds)
     compare_with_plan(ours, results["homespun"])
 
@@ -96,7 +95,7 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--keep", type=Path, help="a folder for the random models, so that later runs reuse them")
     parser.add_argument("--peers", nargs="+", choices=parts, default=["trl"])
-    parser.add_argument("--trl-settings", nargs="+", choices=TUNING, default=list(TUNING), help="those to search")
+    parser.add_argument("--trl-settings", nargs="+", choices=TUNING, default=SEARCHED, help="those to search")
     parser.add_argument("--trl-experts", nargs="+", choices=EXPERTS, default=list(EXPERTS), help="those to search")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--mlx-device", default="mlx:cpu")

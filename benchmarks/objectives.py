@@ -14,7 +14,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from common import Measured, compare, homespun, interleave, peer
+from common import Measured, compare, homespun, interleave, peer, read_rows
 
 SEQ_LEN = 1024  # TRL's default for DPO
 PAIRS_IN_STEP = 8
@@ -85,10 +85,7 @@ def train(count_tokens, **settings):
     with tempfile.TemporaryDirectory() as folder:
         plan, _ = homespun("plan", folder, **settings)
         result, peak = homespun("train", folder, **settings)
-        rows, events = (
-            [json.loads(line) for line in Path(folder, result["path"], name).read_text().splitlines()]
-            for name in ("metrics.jsonl", "health.jsonl")
-        )
+        rows, events = (read_rows(Path(folder, result["path"], name)) for name in ("metrics.jsonl", "health.jsonl"))
     steps = [row for row in rows if "loss" in row]
     if "cpu" not in settings["device"]:
         peak = max(row["memory_bytes"] for row in steps)
@@ -97,7 +94,7 @@ def train(count_tokens, **settings):
     if plan["scoring_ahead"]:
         [reference] = (event for event in events if event["kind"] == "reference")
         seconds[0] += reference["seconds"]
-    return Measured([0, *count_tokens(steps)], [0.0, *seconds], peak)
+    return Measured(count_tokens(steps), seconds, peak).with_every_step()
 
 
 def dpo(args, chats, folder):
@@ -118,7 +115,7 @@ def dpo(args, chats, folder):
 
     def ours(**more):
         settings = shared | {"objective": "dpo", "data": data, "val_data": val, "batch_size": PAIRS_IN_STEP}
-        return train(lambda steps: their_runs[0].tokens[1:], **settings | more)
+        return train(lambda steps: their_runs[0].tokens, **settings | more)
 
     halved = {"half its memory": lambda: ours(memory_limit=their_runs[0].peak_bytes // 2)}
     return {"TRL": theirs, "homespun": ours} | (halved if args.half_memory else {})
@@ -157,7 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3, help="0 only searches for TRL's best")
     args = parser.parse_args()
-    chats = [json.loads(line)["messages"] for line in args.data.read_text(encoding="utf-8").splitlines()]
+    chats = [row["messages"] for row in read_rows(args.data)]
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.objectives:
             print(name, flush=True)

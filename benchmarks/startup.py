@@ -1,4 +1,7 @@
-"""How long `homespun --help` takes, and a `2m` run whose data is tokenized already, to the start of its first step."""
+"""How long `homespun --help` takes, training a tokenizer, and a `2m` run from its command to its first step.
+
+The run's data is tokenized already.
+"""
 
 import argparse
 import json
@@ -9,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import flags, run
+from common import flags, homespun, run
 
 
 def seconds(*command):
@@ -47,6 +50,10 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     print("--help:", summary([seconds("-m", "homespun", "--help") for _ in range(args.rounds)]))
+    with tempfile.TemporaryDirectory() as scratch:
+        start = time.perf_counter()
+        _, peak = homespun("tokenizer", data=args.data, vocab_size=8192, out_path=Path(scratch, "tokenizer"))
+        print(f"BPE of 8,192 tokens: {time.perf_counter() - start:.1f} s, {peak / 1e9:.2f} GB")
     settings = {"data": args.data.resolve(), "steps": 100, "device": args.device}
     framework = "mlx.core" if args.device.startswith("mlx") else "torch"
     times = [(to_first_step(**settings), importing(framework)) for _ in range(args.rounds + 1)][1:]

@@ -42,6 +42,7 @@ with tempfile.TemporaryDirectory() as folder:
         "steps_per_save": 10**9,
     }
     model = Model(ModelArgs.from_dict(job.config))
+    model.set_dtype(getattr(mx, job.precision))
     train(model, AdamW(1e-3), [], None, TrainingArgs(**options), iterate_batches=passes, training_callback=Clock())
 result = {"seconds": np.diff(marks).tolist(), "tokens": [batch.size for batch in batches]}
 print(json.dumps(result | ({"peak_bytes": mx.get_peak_memory()} if mx.default_device() == mx.gpu else {})))

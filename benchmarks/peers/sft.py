@@ -1,4 +1,4 @@
-"""LoRA with TRL's SFTTrainer, on answers only."""
+"""One epoch of LoRA with TRL's SFTTrainer, on answers only."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-job = SimpleNamespace(**{"modules": None, "experts": None} | json.loads(sys.argv[1]))
+job = SimpleNamespace(**{"modules": None, "experts": None, "out": None} | json.loads(sys.argv[1]))
 tokens, seconds = [], []
 
 
@@ -36,7 +36,7 @@ def lora_targets(model):
 
 class Timed(SFTTrainer):
     def training_step(self, model, inputs, *rest):
-        mask = inputs.get("attention_mask")
+        mask = inputs.get("attention_mask")  # without padding there is none
         tokens[-1] += int(inputs["input_ids"].numel() if mask is None else mask.sum())
         return super().training_step(model, inputs, *rest)
 
@@ -58,7 +58,7 @@ with tempfile.TemporaryDirectory() as folder:
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=getattr(torch, job.dtype), **experts)
     trainer = Timed(
         model,
-        SFTConfig(folder, max_length=job.seq_len, **options | job.options),
+        SFTConfig(folder, max_length=job.seq_len, num_train_epochs=1, **options | job.options),
         train_dataset=load(job.data),
         peft_config=LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM", **lora_targets(model)),
         callbacks=[Clock()],

@@ -33,8 +33,8 @@ class Steps(TrainerCallback):
         self.seconds[-1] += now()
 
     def report(self, before=0.0):
-        """`before` is the time of any work before step 1. It stands where `Measured` has a step that it leaves out."""
-        result = {"tokens": [0, *self.tokens], "seconds": [0.0, before + self.seconds[0], *self.seconds[1:]]}
+        """`before` is the time of any work before step 1."""
+        result = {"tokens": self.tokens, "seconds": [before + self.seconds[0], *self.seconds[1:]], "untimed_steps": 0}
         print(json.dumps(result | ({} if job.device == "cpu" else {"peak_bytes": torch.cuda.max_memory_reserved()})))
 
 
