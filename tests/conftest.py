@@ -26,6 +26,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Likewise for all that the tests of a file import later, such as the compiler and transformers' models."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @functools.cache
 def mps_can_multiply():
     """Virtual Macs, such as GitHub's, report MPS as available and then fail. A failure can end the process."""

@@ -39,6 +39,11 @@ TINY = {
     "device": "cpu",
 }
 HEADS_OF_64 = {"width": 128, "heads": 2, "kv_heads": 1}  # Metal has no fused attention for smaller heads
+WITHOUT_PICTURE = """
+import homespun.cli.app, homespun.training.launch
+homespun.training.launch.draw_runs = lambda folders, path: None
+homespun.cli.app.main()
+"""
 
 
 _built = {}
@@ -114,8 +119,10 @@ def assert_same_run(first, second):
     np.testing.assert_equal(tensors(first), tensors(second))
 
 
-def start(*arguments, **options):
-    command = [sys.executable, "-m", "homespun", *map(str, arguments)]
+def start(*arguments, picture=True, **options):
+    """Start a command in a process of its own. Without the `picture`, which is loss.png, a run ends a second sooner."""
+    program = ["-m", "homespun"] if picture else ["-c", WITHOUT_PICTURE]
+    command = [sys.executable, *program, *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 

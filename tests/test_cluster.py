@@ -52,7 +52,7 @@ def launch():
         if not Path(folder, "corpus.jsonl").exists():
             write_corpus(Path(folder, "corpus.jsonl"))
         arguments = flags(**base | {"name": "run", "device": "mlx:cpu"} | settings)
-        processes.append(start("train", *arguments, cwd=folder))
+        processes.append(start("train", *arguments, picture=False, cwd=folder))
         return processes[-1]
 
     yield run
@@ -301,6 +301,7 @@ def test_launchers_on_a_shared_disk(launcher, one_device):
         finish(process)
     assert_matches(one_device(RUN))
     assert len(column(key="device_tokens")[0]) == 2
+    assert Path("runs/run/loss.png").exists()
 
 
 @mlx

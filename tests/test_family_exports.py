@@ -23,6 +23,7 @@ from checkpoint_support import (
     write_checkpoint,
 )
 from family_support import MODELS, WINDOW
+from support import built_once
 
 import homespun
 from homespun.loading.adapters import Adapter
@@ -31,6 +32,11 @@ from homespun.loading.sources import open_model
 ALL = [*MODELS, *MULTIMODAL]
 NOT_IN_MLX_LM = {"lfm3": "no definition of lfm3", "gemma3": "final_logit_softcapping"}
 WITHOUT_WINDOW_IN_MLX_LM = ("gemma2", "phi3")
+
+
+def shared_run(name):
+    """Two tests export the same run of each family, so it is trained once."""
+    built_once(("tuned", name), lambda: tune_checkpoint(name), {"base": "base", "runs/run": "runs/run"})
 
 
 def tune_checkpoint(name, **settings):
@@ -59,7 +65,7 @@ def assert_reads_back(folder):
 
 @pytest.mark.parametrize("name", cases(ALL, quick=["qwen3.5-moe-vl", "qwen3-moe"]))
 def test_transformers_and_peft_give_our_logits(name, caplog):
-    tune_checkpoint(name)
+    shared_run(name)
     expected = our_logits("run")
     assert np.abs(expected - our_logits("base")).max() > 0.05
     np.testing.assert_allclose(transformers_logits(load(homespun.export("run", "hf"), name)), expected, atol=2e-4)
@@ -77,7 +83,7 @@ def test_transformers_and_peft_give_our_logits(name, caplog):
 @pytest.mark.mlx
 @pytest.mark.parametrize("name", cases([name for name in ALL if name not in NOT_IN_MLX_LM], quick=["qwen3.5-moe"]))
 def test_mlx_lm_gives_our_logits(name):
-    tune_checkpoint(name)
+    shared_run(name)
     ids = IDS[:WINDOW] if name in WITHOUT_WINDOW_IN_MLX_LM else IDS
     expected = our_logits("run", ids)
     base = homespun.export("base", "mlx", format="mlx")

@@ -25,6 +25,7 @@ from homespun.planning.planner import execution_from_json, plan_run
 from homespun.runs.metrics import read_metrics
 from homespun.settings.validation import validate_settings
 from homespun.storage.files import cache_folder
+from homespun.training import validation
 from homespun.training.fallback import Fallback
 from homespun.training.job import workload_of
 from homespun.training.memory_guard import HeapTrimmer, MemoryGuard
@@ -80,7 +81,8 @@ def held_by_offloading():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", ["lora", pytest.param("qlora", marks=pytest.mark.slow), "full"])
-def test_offloading_changes_no_result(method, device):
+def test_offloading_changes_no_result(method, device, monkeypatch):
+    monkeypatch.setattr(validation, "GREEDY", replace(validation.GREEDY, max_tokens=8))  # each reads every layer
     settings = USUAL | {"method": method, "device": device, "average": 0.5, "sample_prompts": "The weaver", "steps": 2}
     if method == "lora":
         settings["lora_dropout"] = 0.1

@@ -57,30 +57,26 @@ def programs(tmp_path_factory):
     return folder / ("Scripts" if sys.platform == "win32" else "bin")
 
 
-def built_wheel():
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
-    [wheel] = Path("dist").glob("*.whl")
-    return wheel
-
-
-def git_url():
-    """This installs the last commit, without any uncommitted changes."""
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs a git checkout")
-    return f"git+{ROOT.as_uri()}"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_an_install_runs_with_the_newest_versions_that_it_allows(source, programs):
-    package = source()
+def install(package, programs):
+    """Returns the path of the `homespun` command."""
     pip = [programs / "python", "-m", "pip"]
     # PyTorch alone is pinned, to the build that is here already: another would be a download of several GB.
     torch = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
-    run(*pip, "uninstall", "--yes", "homespun")  # otherwise pip would keep the other test's copy
+    run(*pip, "uninstall", "--yes", "homespun")  # otherwise pip would keep the copy that it has
     run(*pip, "install", "--quiet", "--no-compile", package, torch)
+    return programs / "homespun"
 
-    homespun = programs / "homespun"
+
+def installed_files(programs):
+    code = "import importlib.metadata as metadata; print(*metadata.files('homespun'), sep='\\n')"
+    return {name for name in run(programs / "python", "-c", code).splitlines() if name.startswith("homespun/")}
+
+
+@pytest.mark.slow
+def test_an_install_runs_with_the_newest_versions_that_it_allows(programs):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
+    [wheel] = Path("dist").glob("*.whl")
+    homespun = install(wheel, programs)
     demo = json.loads(run(homespun, "train", "--steps", 30, "--json"))
     assert demo["steps"] == 30
     assert demo["val_loss"] < 7  # an untrained model has log(2048) = 7.6
@@ -94,3 +90,13 @@ def test_an_install_runs_with_the_newest_versions_that_it_allows(source, program
     run(homespun, "export", "--run", "tuned", "--format", "gguf", "--out-path", "exported")
     assert list(Path("exported").glob("*.gguf"))
     assert json.loads(run(programs / "python", "-c", USE_THE_SERVER))["usage"]["completion_tokens"] >= 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_an_install_from_git_has_every_file_and_runs_the_demo(programs):
+    """This installs the last commit, without any uncommitted changes."""
+    homespun = install(f"git+{ROOT.as_uri()}", programs)
+    committed = run("git", "-C", ROOT / "src", "ls-tree", "-r", "--name-only", "HEAD", "homespun")
+    assert installed_files(programs) == set(committed.splitlines())
+    assert json.loads(run(homespun, "train", "--steps", 1, "--val-tokens", 256, "--json"))["steps"] == 1
