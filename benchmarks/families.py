@@ -1,7 +1,7 @@
 """LoRA on a random Qwen3.5, Gemma 4 and mixture of experts, beside TRL or mlx-lm, by the method of finetune.py.
 
-Both trainers adapt the same modules: those that Homespun chooses by default. For a short run, name one model and
-TRL's best setting, and give `--steps 3 --rounds 1`.
+Both trainers adapt the same modules: those that Homespun chooses by default. The first step is not timed. For a short
+run, name one model and TRL's best setting, and give `--steps 3 --rounds 1`.
 """
 
 import argparse

@@ -145,7 +145,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="2m")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--lr", type=float, default=2e-3, help="where the search starts")
+    parser.add_argument("--lr", type=float, default=3e-3, help="where the search starts")
     parser.add_argument("--batch-size", type=int, default=8, help="likewise")
     parser.add_argument("--precisions", nargs="+", default=search.PRECISIONS, help="tried for the Trainer")
     parser.add_argument("--eager", action="store_true", help="for a machine on which the Trainer cannot compile")
