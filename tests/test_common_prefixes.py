@@ -156,6 +156,14 @@ def test_a_run_computes_its_system_prompt_once_and_has_the_same_losses(device, c
         assert column("shared", key) == pytest.approx(column("whole", key), rel=1e-4)
 
 
+def test_eval_computes_the_system_prompt_once(computed, monkeypatch):
+    shared = homespun.eval("base", "chats.jsonl", device="cpu", seq_len=1024)
+    assert computed[0] < 0.5
+    monkeypatch.setattr("homespun.data.batching.MIN_SAVING", 1)
+    assert shared.loss == pytest.approx(homespun.eval("base", "chats.jsonl", device="cpu", seq_len=1024).loss, rel=1e-5)
+    assert computed[-1] == 1
+
+
 def test_nothing_is_shared_under_dropout_or_where_everything_is_trained(computed):
     usual = {"model": "base", "data": "chats.jsonl", "device": "cpu", "batch_size": 8}
     speed = homespun.plan(**usual).tokens_per_second

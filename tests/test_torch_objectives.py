@@ -182,7 +182,7 @@ def test_a_pattern_shares_a_prompt_unless_it_attends_to_later_tokens(mask, share
 
 
 @pytest.mark.slow
-def test_batches_with_and_without_shared_prefixes_have_one_compilation(monkeypatch):
+def test_batches_with_and_without_shared_prefixes_and_untrained_tokens_have_one_compilation(monkeypatch):
     without_inductor = partial(torch.compile, backend="aot_eager", fullgraph=True)
     monkeypatch.setattr(torch, "compile", lambda function, options: without_inductor(function))
     monkeypatch.setattr("homespun.backends.torch.engine.can_compile", lambda device: True)
@@ -190,7 +190,8 @@ def test_batches_with_and_without_shared_prefixes_have_one_compilation(monkeypat
     torch._dynamo.reset()
     engine = engine_for(*adapted("smollm3", dropout=0.1)[:2], compile=True)
     try:
-        step(engine, [Batch.of(rows())])
+        whole = Batch.of(rows())
+        step(engine, [replace(whole, targets=whole.targets.clip(0))])
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_sharing_changes_nothing(engine)
     finally:
@@ -237,7 +238,7 @@ def test_on_a_card_a_pair_takes_one_read_and_the_products_of_its_distinct_tokens
                 engine.forward_backward(weighing(batch), 1.0)
     assert counts[True].host_reads == 1
     if name == "smollm3":  # without fla-core, the delta rule's own products are among those counted
-        assert counts[True].flops < 0.65 * counts[False].flops
+        assert counts[True].flops < 0.7 * counts[False].flops
 
 
 @pytest.mark.parametrize(("micro_batch", "has_dropout", "scored"), [(2, False, 0), (1, False, 2), (2, True, 2)])

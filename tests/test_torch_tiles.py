@@ -75,7 +75,8 @@ def test_each_token_goes_through_an_mlp_twice_and_within_a_tile(recompute, monke
     spec, tensors = whole_model("phi3")
     our_gradients(spec, tensors, chats(), mlp_tile=TILE, recompute=recompute)
     assert max(sizes) == TILE
-    assert sum(sizes) == 2 * spec.config.num_layers * len(one_batch().inputs)
+    in_last_layer = len(one_batch().loss_targets().positions)
+    assert sum(sizes) == 2 * ((spec.config.num_layers - 1) * len(one_batch().inputs) + in_last_layer)
 
 
 @pytest.mark.slow

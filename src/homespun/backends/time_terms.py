@@ -11,6 +11,7 @@ from functools import partial
 from homespun.backends.costs import Cost
 from homespun.backends.engine import ExecutionConfig
 from homespun.backends.layer_shape import DELTA_CHUNK, LayerShape, total
+from homespun.backends.wanted_tokens import last_mixing_layer, skips_unwanted
 from homespun.backends.workload import FLOAT32, Workload, itemsize_of
 from homespun.hardware.devices import Device
 from homespun.hardware.known_devices import Roofline
@@ -220,6 +221,7 @@ def matmul_flops(workload: Workload, recompute: int) -> float:
     """Of the linear maps, the head and the vision tower. For full training this is the usual 6 x weights x tokens."""
     backward_matmuls = _backward_matmuls(workload)
     layers = workload.step_tokens * _weights_per_token(workload, recompute)
+    layers -= (workload.step_tokens - workload.step_targets) * _weights_skipped(workload, recompute)
     head = workload.step_targets * workload.head_weights * (1 + backward_matmuls)
     return 2.0 * (layers + head) + _tower_flops(workload, backward_matmuls)
 
@@ -232,6 +234,21 @@ def _backward_matmuls(workload: Workload) -> int:
 def _weights_per_token(workload: Workload, recompute: int) -> float:
     """By how many of the layers' weights a token is multiplied, in both passes."""
     return over_passes(workload, recompute, lambda layer: layer.active_weights, _backward_matmuls(workload))
+
+
+def _weights_skipped(workload: Workload, recompute: int) -> float:
+    """Those of `_weights_per_token` that a token without a target skips."""
+    model_spec = workload.model_spec
+    wanted_share = workload.step_targets / workload.step_tokens
+    if not skips_unwanted(model_spec.config, wanted_share, 0, balances_experts=model_spec.balanced_experts > 0):
+        return 0.0
+    start = last_mixing_layer(model_spec.config)
+    weights = 0.0
+    for index, layer in enumerate(workload.layers[start:], start):
+        depth = index - model_spec.first_trained
+        passes = 1 + (depth >= 0) * _backward_matmuls(workload) + (0 <= depth < recompute)
+        weights += passes * (layer.second_half if index == start else layer).active_weights
+    return weights
 
 
 def tile_flops(workload: Workload, execution: ExecutionConfig) -> float:

@@ -145,6 +145,8 @@ def _print_execution(plan: Plan) -> None:
         f"gradient checkpointing on {plan.recompute} layers" if plan.recompute else "no gradient checkpointing"
     )
     line = f"Compute  {plan.precision}, {compiled}, {checkpointing}, loss in chunks of {plan.loss_chunk} tokens"
+    if plan.row_sharing:
+        line += ", common prefixes once"
     print_result(f"{line}, MLP in tiles of {plan.mlp_tile:,}" if plan.mlp_tile else line)
 
 

@@ -94,6 +94,7 @@ class Plan:
     generation_slots: int = 0
     sampling: SamplingPlan | None = None  # None unless each step samples its answers
     scoring_ahead: ScoringAhead | None = None  # None unless the data is scored before step 1
+    row_sharing: float = 0.0
 
     def with_cluster(self, cluster: ClusterPlan, workload: Workload) -> "Plan":
         """The same plan, at the speed of the whole cluster."""
@@ -159,6 +160,7 @@ def make_plan(
         mlp_tile=execution.mlp_tile,
         offload=execution.offload or None,
         generation_slots=execution.generation_slots,
+        row_sharing=execution.row_sharing,
         sampling=sampling,
         scoring_ahead=ahead,
     )

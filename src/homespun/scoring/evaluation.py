@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from homespun.backends.engine import Engine
@@ -76,7 +76,10 @@ def evaluate_data(model: Pretrained, settings: Settings, run_columns: Sequence[s
     require_rows(dataset, "data")
     require_data_embedded(dataset, model.tokenizer, model.model_spec.config.vocab_size, "The data")
     log.info("Data: %s.", dataset.row_stats)
-    scores = score_data(SingleDevice(_load_engine(model, settings)), dataset, seq_len)
+    engine = _load_engine(model, settings)
+    if not (engine.execution.mlp_tile or engine.execution.offload):  # so there is room to gather whole sequences
+        engine.execution = replace(engine.execution, row_sharing=1)
+    scores = score_data(SingleDevice(engine), dataset, seq_len)
     require_finite(scores.loss)
     return scores
 

@@ -67,7 +67,7 @@ class Trial:
     qkv_bias: bool = False
     vocab_size: int = ODD_VOCAB
     caps_logits: bool = False
-    branches: bool = False  # whether a row has several answers to one prompt
+    branches: bool = False  # whether sequences begin alike, as a row's answers to one prompt do
     cluster: bool = False  # whether the gradient is summed with those of other processes
     layers: tuple[LayerConfig, ...] = ()  # in place of two Llama layers with the attention above
     offload: Offload = NO_OFFLOAD  # with any, it is offloading and its copies that are checked, and no kernel
@@ -193,8 +193,10 @@ class TrialRun:
         self.even = [self._random_example(self.row_length) for _ in range(2)]
         self.uneven = [self._random_example(length) for length in UNEVEN_LENGTHS]
         self.groups = [self.even, self.uneven]
-        if trial.branches:
-            self.groups.append([self._answer(branch, length) for branch, length in enumerate(UNEVEN_LENGTHS)])
+        self.answers = []
+        if trial.branches or not trial.optimizer:  # `eval` computes the common prefix of its chats once
+            self.answers = [self._answer(branch, length) for branch, length in enumerate(UNEVEN_LENGTHS)]
+            self.groups.append(self.answers)
         if device.kind == "cuda":
             self.groups.append([self._random_example(CUDNN_LENGTH) for _ in range(2)])
 
@@ -210,7 +212,11 @@ class TrialRun:
 
     def _score(self) -> dict[str, Array]:
         losses, _ = self.engine.score(Batch.of(self.even))
-        return {"each token's loss": losses.copy()}
+        results = {"each token's loss": losses.copy()}
+        if self.answers and self.engine.packs_sequences:
+            losses, _ = self.engine.score(Batch.of(self.answers, share=self.engine.shares_prefixes))
+            results["each token's loss after a shared prompt"] = losses.copy()
+        return results
 
     def _generate(self) -> dict[str, Array]:
         tokens = self.even[0].inputs.tolist()

@@ -13,6 +13,7 @@ from homespun.backends.mlx.kv_cache import KeyValueCache
 from homespun.backends.mlx.linear import Module, project
 from homespun.backends.mlx.rotary import Positions, Rotary
 from homespun.backends.mlx.sequences import Sequences
+from homespun.backends.mlx.wanted_tokens import WantedTokens
 from homespun.model.layers import LayerConfig
 from homespun.model.lora import LoraConfig
 
@@ -43,9 +44,19 @@ class Attention:
         positions: Positions,
         blockwise: BlockSparseAttention | None,
         cache: KeyValueCache | None,
+        wanted: WantedTokens | None = None,
     ) -> tuple[mx.array, KeysAndValues]:
-        """`shared` are the source's, in a layer that has one. Without `blockwise`, attention is fused."""
-        q, gate, keys_and_values = self._project(x, weights, noise)
+        """`shared` are the source's, in a layer that has one. Without `blockwise`, attention is fused.
+
+        `wanted` is as in `DecoderLayer.forward`. The kernels need a query for every token all the same.
+        """
+        is_selected = wanted is not None and wanted.is_selected(x)
+        output_noise = wanted.select_noise(noise) if wanted else noise
+        q, gate, keys_and_values = self._project(x, weights, output_noise if is_selected else noise)
+        if wanted and is_selected:
+            q = wanted.spread(q, rows=len(shared[0]))
+        elif wanted and gate is not None:
+            gate = wanted.select(gate)
         if self.config.position_scale:
             beta, period = self.config.position_scale.beta, self.config.position_scale.period
             factors = 1 + beta * np.log1p(positions.of_tokens // period)
@@ -60,9 +71,11 @@ class Attention:
         else:
             attended = self._attend(q, keys_and_values or shared, bias_table, sequences, positions, blockwise)
 
+        if wanted:
+            attended = wanted.select(attended)
         if gate is not None:
             attended = attended * mx.sigmoid(gate)
-        return project(attended.flatten(2), weights["o_proj"], self.lora, noise), keys_and_values
+        return project(attended.flatten(2), weights["o_proj"], self.lora, output_noise), keys_and_values
 
     def _project(
         self, x: mx.array, weights: dict[str, Module], noise: mx.array | None

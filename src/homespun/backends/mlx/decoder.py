@@ -20,6 +20,7 @@ from homespun.backends.mlx.linear import Module, dequantize, for_many_products, 
 from homespun.backends.mlx.model import Chunk, ForwardOptions, ModelOutput, Weights, add_by_name
 from homespun.backends.mlx.rotary import Positions
 from homespun.backends.mlx.sequences import PackedSequences, Sequences, SharedSequences
+from homespun.backends.wanted_tokens import last_mixing_layer, skips_unwanted
 from homespun.model.quantization import PARTS
 from homespun.model.spec import (
     EMBEDDING,
@@ -162,6 +163,11 @@ class DecoderPass:
             lengths = options.packed_lengths or (length,) * rows
             self.positions = Positions(lengths, rows, (), options.long_sequences, options.images)
         self.shared_attention = cache(BlockSparseAttention)  # layers with equal masks share their index arrays
+        self.wanted = None  # if it is set, the residual stream has only these tokens after the last mixing layer
+        if wanted := options.wanted:
+            share = len(wanted.indices) / wanted.tokens
+            if skips_unwanted(self.config, share, options.mlp_tile, balances_experts=options.on_routing is not None):
+                self.wanted = wanted
 
     def all_layers(self, weights: Weights) -> mx.array:
         """From the tokens to the last layer's residual stream."""
@@ -207,6 +213,7 @@ class DecoderPass:
             shares=index in self.decoder.kv_sources,
             on_routing=options.on_routing,
             mlp_tile=options.mlp_tile,
+            wanted=self.wanted if index >= last_mixing_layer(self.config) else None,
         )
         if 0 <= index - self.decoder.model_spec.first_trained < options.recompute:
             run = mx.checkpoint(run)
@@ -217,7 +224,8 @@ class DecoderPass:
 
     def hidden(self, weights: Weights, x: mx.array, positions: mx.array) -> mx.array:
         """From the last layer's residual stream to what the head reads at these positions."""
-        return self.sequences.whole(self.decoder.final_norm(weights, x)).flatten(0, 1)[positions]
+        hidden = self.decoder.final_norm(weights, x)
+        return hidden.squeeze(0) if self.wanted else self.sequences.whole(hidden).flatten(0, 1)[positions]
 
     def output(self, weights: Weights, x: mx.array, positions: mx.array) -> ModelOutput:
         head = self.decoder.head_for_loss(weights)

@@ -41,6 +41,7 @@ from homespun.backends.mlx.profiling import profile_into
 from homespun.backends.mlx.rotary import longrope_context
 from homespun.backends.mlx.streaming import StreamedWeights
 from homespun.backends.mlx.top_tokens import TopTokens
+from homespun.backends.mlx.wanted_tokens import WantedTokens
 from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.workload import bytes_when_frozen
 from homespun.data.batching import IGNORE_INDEX, Batch, ImageRef
@@ -410,6 +411,7 @@ class MlxEngine:
             mlp_tile=self.execution.mlp_tile,
             packed_lengths=packed_lengths(batch),
             distinct=batch.distinct_tokens(),
+            wanted=None if self.execution.compile else WantedTokens(batch),
             long_sequences=long_sequences,
             images=images,
         )

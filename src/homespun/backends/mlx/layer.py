@@ -16,6 +16,7 @@ from homespun.backends.mlx.recurrent import gated_delta, short_conv
 from homespun.backends.mlx.rotary import Positions
 from homespun.backends.mlx.sequences import Sequences
 from homespun.backends.mlx.tiles import by_tiles
+from homespun.backends.mlx.wanted_tokens import WantedTokens
 from homespun.model.layers import GatedDeltaConfig, LayerConfig
 from homespun.model.lora import LoraConfig
 
@@ -59,9 +60,11 @@ class DecoderLayer:
         shares: bool,
         on_routing: experts.RoutingHook | None = None,
         mlp_tile: int = 0,
+        wanted: WantedTokens | None = None,
     ) -> tuple[mx.array, KeysAndValues]:
         """The residual stream after the layer, and its keys and values if it `shares` them with later layers.
 
+        With `wanted`, that stream has only those tokens. So may `x`, if the layer borrows its keys and values.
         Whatever needs a gradient must be a positional argument, because `mx.checkpoint` gives none to an array that a
         function has captured.
         """
@@ -70,11 +73,16 @@ class DecoderLayer:
         if self.attention:
             assert not isinstance(cache, RecurrentCache)
             mixed, keys_and_values = self.attention(
-                normed, weights, noise, shared, sequences, positions, blockwise, cache
+                normed, weights, noise, shared, sequences, positions, blockwise, cache, wanted
             )
         else:
             assert not isinstance(cache, KeyValueCache)
             mixed = self._recurrent_mixer(normed, weights, noise, sequences, cache)
+            mixed = wanted.select(mixed) if wanted else mixed
+        if wanted:
+            x = x if wanted.is_selected(x) else wanted.select(x)
+            noise = wanted.select_noise(noise)
+            per_layer_input = None if per_layer_input is None else wanted.select(per_layer_input)
         x = x + self._out_norm(mixed, weights, "mixer_out_norm")
         per_token = [x] if per_layer_input is None else [x, per_layer_input]
         if 0 < mlp_tile < x.shape[0] * x.shape[1]:

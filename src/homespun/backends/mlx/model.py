@@ -9,6 +9,7 @@ from homespun.backends.engine import ExecutionConfig
 from homespun.backends.mlx.experts import RoutingHook
 from homespun.backends.mlx.images import BatchImages
 from homespun.backends.mlx.linear import Module
+from homespun.backends.mlx.wanted_tokens import WantedTokens
 from homespun.data.batching import DistinctTokens
 from homespun.model.block_mask import BlockMask
 
@@ -23,6 +24,7 @@ class ForwardOptions(NamedTuple):
     mlp_tile: int = 0  # see ExecutionConfig
     packed_lengths: tuple[int, ...] = ()  # of the sequences that share the one row; empty if each row is one sequence
     distinct: DistinctTokens | None = None  # with shared prefixes, the tokens that are in that row. It is not compiled
+    wanted: WantedTokens | None = None  # if the last layers may skip all other tokens. It is not compiled either
     long_sequences: tuple[bool, ...] = ()  # under LongRoPE, whether each is longer than the original context
     training: bool = False  # whether a backward pass follows
     images: BatchImages | None = None  # a pass that has any is not compiled

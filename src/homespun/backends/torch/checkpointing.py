@@ -22,10 +22,11 @@ def checkpoint(block: Block, x: Tensor, *others: Tensor | None) -> tuple[Tensor,
 
     Every activation that the block reads must be an argument, and every one that is read later must be a result.
     """
-    if not x.requires_grad:
-        # With a frozen embedding nothing before the block needs a gradient, and its backward pass would never run.
-        x = x.detach().requires_grad_()
-    return _Checkpoint.apply(block, x, *others)
+    if x.requires_grad:
+        return _Checkpoint.apply(block, x, *others)
+    # With a frozen embedding nothing before the block needs a gradient, and its backward pass would never run. An empty
+    # tensor asks for one, so that the gradient of `x` is not computed for nothing.
+    return _Checkpoint.apply(lambda _, *inputs: block(*inputs), x.new_empty(0).requires_grad_(), x, *others)
 
 
 def checkpoint_if_trained(block: Block, *inputs: Tensor | None) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ from homespun.backends.torch.images import BatchImages
 from homespun.backends.torch.layers import Layer, LayerInputs, Mixing, block
 from homespun.backends.torch.linear import LoraInputs
 from homespun.backends.torch.rotary import Rotation
+from homespun.backends.wanted_tokens import last_mixing_layer, skips_unwanted
 from homespun.model.architecture import ModelConfig
 
 
@@ -43,6 +44,19 @@ class DecoderPass:
         self.fewer = None
         if self.config.cross_decoder and self.wanted is not None and 0 < len(self.wanted) < self.tokens:
             self.fewer = WantedTokens(self.wanted, self.tokens)
+        self.narrowing_layer = self._narrowing_layer()
+
+    def _narrowing_layer(self) -> int | None:
+        """The layer whose second half computes only the wanted tokens, if there is one."""
+        if self.wanted is None:
+            return None
+        index = last_mixing_layer(self.config)
+        attention = self.config.layers[index].attention
+        if self.compile and attention and attention.output_gate == "feature":
+            return None  # the gate is a view, and a copy of its rows would have other strides and be compiled again
+        balances_experts = self.on_routing is not None
+        is_worth_it = skips_unwanted(self.config, len(self.wanted) / self.tokens, self.mlp_tile, balances_experts)
+        return index if is_worth_it else None
 
     def run_layer(self, index: int, x: Tensor, layer: Layer) -> Tensor:
         config = self.config.layers[index]
@@ -51,7 +65,8 @@ class DecoderPass:
         own_input = self.own_inputs[index] if self.own_inputs else None
         fewer = self.fewer
         if fewer and index in self.config.cross_decoder:
-            x = x.index_select(0, fewer.indices) if index == self.config.cross_decoder.start else x
+            if index == self.config.cross_decoder.start and self.narrowing_layer is None:
+                x = x.index_select(0, fewer.indices)
             inputs, mixing, own_input = fewer.inputs(inputs), fewer.mixing(mixing), fewer.select(own_input)
         run = partial(
             block,
@@ -62,16 +77,20 @@ class DecoderPass:
             compile=self.compile,
             mlp_tile=self.mlp_tile,
             on_routing=self.on_routing,
+            wanted=self.wanted if index == self.narrowing_layer else None,
         )
         borrowed_kv = self.lent_kv.get(config.attention.kv_source, ()) if config.attention else ()
         if index in self.checkpointed:
             run = partial(checkpoint, run)
+            if self.compile and not x.requires_grad:  # or this layer would be compiled apart from the later ones
+                x = x.detach().requires_grad_()
         x, *self.lent_kv[index] = run(x, own_input, *borrowed_kv)
         return self.images.after_layer(x, index) if self.images else x
 
     def select_wanted(self, x: Tensor) -> Tensor:
         """From the last layer's output."""
-        return x if self.fewer or self.wanted is None else x.index_select(0, self.wanted)
+        is_selected = self.fewer is not None or self.narrowing_layer is not None
+        return x if is_selected or self.wanted is None else x.index_select(0, self.wanted)
 
     def shared_tensors(self) -> list[Tensor]:
         """Those that a layer may read, and that outlive it."""

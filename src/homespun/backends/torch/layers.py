@@ -65,9 +65,11 @@ def block(
     compile: bool,
     mlp_tile: int = 0,
     on_routing: experts.RoutingHook | None = None,
+    wanted: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The new residual stream, followed by the layer's keys and values if it lends them to later layers.
 
+    With `wanted`, the second half computes only the tokens with these indices, and the stream has only their rows.
     Whatever may need a gradient is a positional argument or a result, so that a checkpoint sees all of it.
     """
     lent_kv: Sequence[Tensor] = ()
@@ -84,6 +86,15 @@ def block(
         del q, kv  # without a backward pass to keep them for, the MLP can have their memory
     else:
         mixed = _recur(run(mixer_input, x), layer, inputs, mixing, compile)
+
+    if wanted is not None:
+        x = x.index_select(0, wanted)
+        mixed = mixed.index_select(0, wanted)
+        gate, per_layer_input, noise = (
+            None if by_token is None else by_token.index_select(0, wanted)
+            for by_token in (gate, per_layer_input, inputs.lora.token_noise)
+        )
+        inputs = inputs._replace(lora=inputs.lora._replace(token_noise=noise))
 
     second_half = partial(_second_half, layer=layer, inputs=inputs, compile=compile, on_routing=on_routing)
     if not mlp_tile:

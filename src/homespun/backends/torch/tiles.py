@@ -22,7 +22,7 @@ def by_tiles(tile: Tile, size: int, x: Tensor, *others: Tensor | None, trained: 
     """
     if not torch.is_grad_enabled():
         return _forward(tile, size, (x, *others))
-    if trained and not x.requires_grad:  # as in `checkpoint`
+    if trained and not x.requires_grad:  # or the backward pass might never run
         x = x.detach().requires_grad_()
     return _Tiled.apply(tile, size, x, *others)
 
