@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from homespun.backends import fast_paths
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.torch import decoder, kernels, layers, linear
-from homespun.backends.torch.kernels import onednn
+from homespun.backends.torch.kernels import cpu_matmul, onednn
 from homespun.data.batching import Batch, Example
 from homespun.hardware.devices import find_device
 from homespun.model.config import read_model_config
@@ -42,9 +42,10 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def fusing_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(linear, "FUSING_DEVICES", ("cpu", "cuda"))
-    monkeypatch.setattr(onednn, "PREFER_ONEDNN", False)  # a GPU's products are all PyTorch's own
+def pytorchs_own_products(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(onednn, "PREFER_ONEDNN", False)
+    monkeypatch.setattr(cpu_matmul, "SUITS_PROCESSOR", False)
     yield
     fast_paths.set_disabled(())
 

@@ -241,8 +241,8 @@ def test_gemma_3_gets_float32_on_a_card_without_bfloat16():
 
 
 def test_an_overflow_in_float16_is_not_blamed_on_the_learning_rate(monkeypatch):
-    real_swiglu = kernels.swiglu
-    monkeypatch.setattr(kernels, "swiglu", lambda gate, up: real_swiglu(gate, up) + 40_000 + 40_000)
+    real_glu = kernels.fused_glu
+    monkeypatch.setattr(kernels, "fused_glu", lambda *inputs: real_glu(*inputs) + 40_000 + 40_000)
     train("wide", steps=2)
     with pytest.raises(homespun.HomespunError, match="--precision float32") as raised:
         train("narrow", steps=2, precision="float16")

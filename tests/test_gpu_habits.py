@@ -40,7 +40,7 @@ def train_step(engine, batches, count):
 
 @pytest.fixture(autouse=True)
 def without_cpu_kernels(monkeypatch):
-    monkeypatch.setattr(kernels, "library", lambda: None)
+    monkeypatch.setattr(kernels, "library", lambda source=None: None)
     monkeypatch.setattr(onednn, "PREFER_ONEDNN", False)
 
 

@@ -79,10 +79,10 @@ def shared(pool, first, second):
     return {name for name, _ in buffers(pool, first).items() & buffers(pool, second).items()}
 
 
-@pytest.mark.parametrize("device", [*CPUS, "fused", *GPUS])
+@pytest.mark.parametrize("device", [*CPUS, "unfused", *GPUS])
 def test_adapters_share_their_base_and_answer_together_as_generate_does(home, device, monkeypatch):
-    if device == "fused":  # as on an NVIDIA card
-        monkeypatch.setattr("homespun.backends.torch.linear.FUSING_DEVICES", ("cpu",))
+    if device == "unfused":  # as on MPS
+        monkeypatch.setattr("homespun.backends.torch.linear.FUSING_DEVICES", ())
         device = "cpu"
     expected = [generated(name, device, precision="float32") for name in NAMES]
     assert len(set(expected)) == len(NAMES)

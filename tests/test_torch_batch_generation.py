@@ -19,7 +19,6 @@ from test_torch_offload import everything
 from homespun.backends import fast_paths
 from homespun.backends.batch_generation import Feed
 from homespun.backends.engine import ExecutionConfig, open_engine
-from homespun.backends.torch import linear
 from homespun.backends.torch.kernels import cpu, cpu_decode, plain, sdpa
 from homespun.backends.torch.loss import full_logits
 from homespun.data.batching import IGNORE_INDEX, Batch, Example
@@ -145,7 +144,7 @@ def test_qlora_generates_as_it_trains_but_without_dropout(precision, atol):
 
 
 def test_open_slots_get_the_weights_of_the_latest_step(monkeypatch):
-    monkeypatch.setattr(linear, "FUSING_DEVICES", ("cpu",))  # as a GPU does, it then keeps the adapters joined
+    monkeypatch.setattr(cpu_decode, "adapts", lambda adapter: False)  # as a GPU does, it then keeps the adapters joined
     spec, tensors, _ = adapted("gemma2")
     engine = engine_for(spec, tensors)
     sequences = engine.start_batch_generation(slots=2, capacity=8).sequences
@@ -278,24 +277,9 @@ def test_the_kernel_for_decoding_attention_equals_pytorch(dtype, atol, soft_cap)
 
 @needs_kernels
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_kernel_for_rms_norm_equals_pytorch(dtype):
-    torch.manual_seed(0)
-    x, weight = torch.randn(300, 3, 96).to(dtype)[..., :48], torch.randn(48)
-    expected = torch.rms_norm(x.float(), [48], weight, 0.1).to(dtype)
-    torch.testing.assert_close(cpu_decode.rms_norm(x, weight, 0.1, dtype), expected)
-
-
-@needs_kernels
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_kernels_between_the_products_equal_pytorch(dtype):
+def test_the_kernel_that_writes_the_cache_equals_pytorch(dtype):
     torch.manual_seed(0)
     x, up = (4 * torch.randn(300, 3, 96)).to(dtype).chunk(2, -1)
-    cos, sin = torch.randn(2, 300, 1, 48).to(dtype)
-    expected = plain.apply_rope(x.float(), cos.float(), sin.float())
-    torch.testing.assert_close(cpu_decode.rope(x, cos, sin), expected.to(dtype))
-    expected = torch.nn.functional.silu(x[:, 0].float()) * up[:, 0]
-    torch.testing.assert_close(cpu_decode.swiglu(x[:, 0], up[:, 0]), expected.to(dtype))
-
     cache = torch.zeros(2, 5, 3, 7, 48, dtype=dtype)
     expected = cache.clone()
     slots, places = torch.tensor([4, 0, 4]), torch.tensor([6, 2, 0])

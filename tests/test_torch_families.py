@@ -120,11 +120,11 @@ def adapted(name, quantized=False, dropout=0.0):
     return spec, tensors, dense
 
 
-@pytest.mark.parametrize(("quantized", "as_gpu"), [(False, True), (True, False), (True, True)])
+@pytest.mark.parametrize(("quantized", "fused"), [(False, True), (True, False), (True, True)])
 @pytest.mark.parametrize("name", VARIED)
-def test_adapters_get_the_gradients_that_transformers_gives_the_merged_weights(name, quantized, as_gpu, monkeypatch):
-    if as_gpu:  # where the maps of one input are one product
-        monkeypatch.setattr(linear, "FUSING_DEVICES", ("cpu",))
+def test_adapters_get_the_gradients_that_transformers_gives_the_merged_weights(name, quantized, fused, monkeypatch):
+    if not fused:  # as on MPS, where each map has a product of its own
+        monkeypatch.setattr(linear, "FUSING_DEVICES", ())
     spec, tensors, dense = adapted(name, quantized)
     pairs = {module: [tensors[f"{module}.lora_{part}.weight"] for part in "AB"] for module in spec.lora.modules}
     for module, (a, b) in pairs.items():

@@ -184,10 +184,10 @@ def test_a_step_reads_each_layer_at_most_twice(head_positions, head_reads, monke
     assert engine.offload_wait() == pytest.approx(0, abs=1e-9)
 
 
-@pytest.mark.parametrize("as_gpu", [False, True])
-def test_offloading_changes_between_steps(as_gpu, monkeypatch):
-    if as_gpu:
-        monkeypatch.setattr(linear, "FUSING_DEVICES", ("cpu",))
+@pytest.mark.parametrize("fused", [False, True])
+def test_offloading_changes_between_steps(fused, monkeypatch):
+    if not fused:
+        monkeypatch.setattr(linear, "FUSING_DEVICES", ())
     spec, tensors, _ = adapted("qwen3.5-moe", quantized=True)
     engine = engine_for(spec, tensors)
     expected = step(engine)
@@ -303,8 +303,7 @@ def steps_with_delayed_copies(ignored=None):
     return streams.waits
 
 
-def test_asynchronous_copies_need_each_of_their_waits(monkeypatch):
-    monkeypatch.setattr(linear, "FUSING_DEVICES", ("cpu",))
+def test_asynchronous_copies_need_each_of_their_waits():
     waits = steps_with_delayed_copies()
     paths = Path(copies.__file__).parent.glob("*.py")
     source = "".join(path.read_text() for path in paths if path.name != "optimizer.py")  # which has its own test

@@ -31,11 +31,11 @@ def test_tiles_give_a_full_fine_tune_the_same_gradients(name):
     assert_close(our_gradients(*model, chats(), mlp_tile=TILE, recompute=1), our_gradients(*model, chats()))
 
 
-@pytest.mark.parametrize(("dropout", "as_gpu"), [(0.3, False), (0.0, True)])
+@pytest.mark.parametrize(("dropout", "fused"), [(0.3, False), (0.0, True)])
 @pytest.mark.parametrize("name", ["gemma4-small", "qwen3.5-moe"])
-def test_tiles_give_adapters_the_same_gradients(name, dropout, as_gpu, monkeypatch):
-    if as_gpu:
-        monkeypatch.setattr(linear, "FUSING_DEVICES", ("cpu",))
+def test_tiles_give_adapters_the_same_gradients(name, dropout, fused, monkeypatch):
+    if not fused:
+        monkeypatch.setattr(linear, "FUSING_DEVICES", ())
     spec, tensors, _ = adapted(name, quantized=True, dropout=dropout)
     assert_close(our_gradients(spec, tensors, chats(), mlp_tile=TILE), our_gradients(spec, tensors, chats()))
 

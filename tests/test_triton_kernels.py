@@ -288,7 +288,7 @@ def test_a_layers_kernels_reach_tokens_beyond_32_bits(device):
     dense, grad, cos, sin = torch.randn(4, 3, 64, dtype=torch.float16, device=device)
     far_apart = torch.empty_strided((3, 64), (2**30 + 64, 1), dtype=torch.float16, device=device).copy_(dense)
     for operation in (
-        lambda x: kernels.swiglu(x, x),
+        lambda x: kernels.glu(x, x, "silu"),
         lambda x: kernels.rms_norm(x, cos[0], 1e-5, x.dtype),
         lambda x: kernels.apply_rope(x[:, None], cos[:, None], sin[:, None])[:, 0],
     ):
@@ -317,12 +317,12 @@ def test_offsets_beyond_32_bits():
 def test_a_kernel_runs_on_its_tensors_device_and_in_the_current_stream():
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     gate, up = torch.zeros(2, 64, 512, device=device)
-    kernels.swiglu(gate, up)  # compiles
+    kernels.glu(gate, up, "silu")  # compiles
     torch.cuda.synchronize(device)
     with torch.cuda.stream(torch.cuda.Stream(device)):
         torch.cuda._sleep(10**8)  # a kernel in another stream would get ahead, and read zeros
         gate.normal_()
         up.normal_()
         with torch.cuda.device(0):
-            out = kernels.swiglu(gate, up)
+            out = kernels.glu(gate, up, "silu")
         torch.testing.assert_close(out, F.silu(gate) * up)

@@ -18,8 +18,9 @@ FAST_PATHS = {
     # PyTorch on a CPU.
     "cpu_kernels": "Homespun's C++ kernels",
     "onednn": "oneDNN's matrix products",
-    # PyTorch on NVIDIA GPUs.
+    # PyTorch on CPUs and NVIDIA GPUs.
     "fused_linear": "the fused products of projections and their adapters",
+    # PyTorch on NVIDIA GPUs.
     "grouped_mm": "PyTorch's grouped matrix product",
     "async_copies": "copies to and from pinned memory on a second stream",  # for offloading
     # Attention on NVIDIA GPUs.

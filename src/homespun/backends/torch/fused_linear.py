@@ -1,6 +1,6 @@
 """Linear maps of one input and their adapters as one product, with a backward pass that is written out.
 
-This is for a GPU without the compiler, where each launch and each pass over an activation counts. Autograd would copy
+This is for a run without the compiler, where each call and each pass over an activation counts. Autograd would copy
 the output to add the adapters to it, add up the input's gradients one by one, and widen each weight's gradient before
 adding it to its buffer. Here each sum is made in place, by the kernel that computes its term.
 """
@@ -59,17 +59,17 @@ class _FusedLinear(torch.autograd.Function):
 
         grad_x = None
         if ctx.needs_input_grad[0]:
-            grad_x = grad @ unpacked(matrix, ctx.inputs, grad.dtype)
+            grad_x = kernels.matmul(grad, unpacked(matrix, ctx.inputs, grad.dtype))
 
         grads: list[Tensor | None] = []
         if maps.weights:
-            grads += _accumulate(maps.weights, (grad.T @ x).split(_heights(maps.weights)))
+            grads += _accumulate_product(maps.weights, grad.T, x)
         if maps.lora_A:
-            grad_low_rank = grad @ b
+            grad_low_rank = kernels.matmul(grad, b)
             if grad_x is not None:
-                grad_x.addmm_(grad_low_rank, a, alpha=maps.lora_scale)
-            grads_a = (grad_low_rank.T @ x).split(_heights(maps.lora_A))
-            grads_b = _diagonal_blocks(grad.T @ low_rank, _heights(maps.lora_B))
+                kernels.add_product(grad_x, grad_low_rank, a, maps.lora_scale)
+            grads_a = kernels.matmul(grad_low_rank.T, x).split(_heights(maps.lora_A))
+            grads_b = _diagonal_blocks(kernels.matmul(grad.T, low_rank), _heights(maps.lora_B))
             grads += _accumulate([*maps.lora_A, *maps.lora_B], [*grads_a, *grads_b], maps.lora_scale)
         return grad_x, None, *grads
 
@@ -85,8 +85,8 @@ def _forward(x: Tensor, maps: LinearMaps, narrowed: NarrowedAdapters) -> tuple[T
     if key not in narrowed:
         narrowed[key] = _narrowed_adapters(maps, x.dtype)
     a, b = narrowed[key]
-    low_rank = x @ a.T
-    y.addmm_(low_rank, b.T, alpha=maps.lora_scale)
+    low_rank = kernels.matmul(x, a.T)
+    kernels.add_product(y, low_rank, b.T, maps.lora_scale)
     return y, [a, b, low_rank, *matrix]
 
 
@@ -133,6 +133,17 @@ def _diagonal_blocks(matrix: Tensor, heights: tuple[int, ...]) -> list[Tensor]:
 
 def _heights(matrices: list[Tensor]) -> tuple[int, ...]:
     return tuple(matrix.shape[0] for matrix in matrices)
+
+
+def _accumulate_product(weights: list[Tensor], a: Tensor, b: Tensor) -> list[Tensor | None]:
+    """`_accumulate` for the gradients that are the rows of `a @ b`."""
+    buffers = [buffer for weight in weights if (buffer := grad_buffer(weight)) is not None]
+    if not a.is_cpu or len(buffers) < len(weights):
+        return _accumulate(weights, kernels.matmul(a, b).split(_heights(weights)))
+    # A CPU has no launches to save by one product, and can add each weight's to its buffer as it goes.
+    for buffer, rows in zip(buffers, a.split(_heights(weights)), strict=True):
+        kernels.add_product(buffer, rows, b)
+    return [None] * len(weights)
 
 
 def _accumulate(parameters: list[Tensor], grads: Sequence[Tensor], scale: float = 1.0) -> list[Tensor | None]:

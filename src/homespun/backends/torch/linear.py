@@ -19,7 +19,7 @@ from homespun.model.lora import LoraConfig, dropout_mask
 Module = dict[str, Tensor]
 MATRIX_PARTS = ("weight", "scales", "biases")
 
-FUSING_DEVICES = ("cuda", "meta")  # a CPU has no launches to save, and the meta device stands in for CUDA
+FUSING_DEVICES = ("cpu", "cuda", "meta")  # the meta device stands in for CUDA
 
 
 class LoraInputs(NamedTuple):
@@ -52,15 +52,15 @@ def joined_name(names: Sequence[str]) -> str:
 
 def linear(x: Tensor, module: Module, lora: LoraInputs) -> Tensor:
     """From (tokens, inputs) to (tokens, outputs), in the type of `x`."""
+    if adapter := _adapter_for_cpu_kernel(x, module, lora):
+        y = cpu_decode.linear(x, _matrix_parts(module), adapter)
+        return y + module["bias"].to(x.dtype) if "bias" in module else y
     if fuses(x.device):
         frozen = [] if module["weight"].requires_grad else _matrix_parts(module)
         if lora.token_noise is None:
             return _one_product(x, [module], frozen, lora)
         without_adapter = {part: tensor for part, tensor in module.items() if not part.startswith("lora_")}
         y = _one_product(x, [without_adapter], frozen, lora)
-    elif adapter := _adapter_for_cpu_kernel(x, module, lora):
-        y = cpu_decode.linear(x, _matrix_parts(module), adapter)
-        return y + module["bias"].to(x.dtype) if "bias" in module else y
     else:
         y = matrix_product(x, _matrix_parts(module))
         if "bias" in module:
@@ -78,7 +78,11 @@ def linears(x: Tensor, layer: Mapping[str, Module], names: Sequence[str], lora: 
 
 def can_join(x: Tensor, layer: Mapping[str, Module], names: Sequence[str], lora: LoraInputs) -> bool:
     """Whether `joined_linear` can compute these modules."""
+    if len(names) == 1:  # its joined name is its own, under which a trained matrix would pass for a frozen one
+        return False
     modules = [layer[name] for name in names]
+    if _adapter_for_cpu_kernel(x, modules[0], lora):  # one call computes a module with its adapter
+        return False
     have_same_parts = all(set(module) == set(modules[0]) for module in modules)
     has_dropout = lora.token_noise is not None and "lora_A" in modules[0]  # each adapter has an input of its own
     # Trained matrices are joined by the copy that narrows them. Without that, joining would cost a copy.

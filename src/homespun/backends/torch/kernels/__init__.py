@@ -1,6 +1,8 @@
 """The operations that the decoder and the loss are made of. This file alone decides which kernel computes each.
 
     cpu.py, cpu.cpp   Our own kernels for CPUs, compiled on first use.
+    cpu_rows.py       Those for norms, activations and rotary positions, with cpu_rows.cpp.
+    cpu_matmul.py     Matrix products on AMD's recent processors, with cpu_matmul.cpp.
     cpu_decode.py     Those for generating, with cpu_decode.cpp.
     gpu.py            Our own kernels for GPUs, which are written in triton_kernels.py and run by triton_launch.py.
     allocator.py      The memory of a CPU's tensors while it offloads, with allocator.cpp.
@@ -24,7 +26,19 @@ from torch import Tensor
 
 from homespun.backends import fast_paths
 from homespun.backends.torch.compiling import compiled, mark_length_dynamic
-from homespun.backends.torch.kernels import cpu, cpu_decode, cpu_delta, fla_delta, gpu, onednn, plain, plain_delta, sdpa
+from homespun.backends.torch.kernels import (
+    cpu,
+    cpu_decode,
+    cpu_delta,
+    cpu_matmul,
+    cpu_rows,
+    fla_delta,
+    gpu,
+    onednn,
+    plain,
+    plain_delta,
+    sdpa,
+)
 from homespun.backends.torch.kernels.cpu import library
 from homespun.backends.torch.kernels.triton_launch import has_triton
 from homespun.backends.torch.shared_prefixes import SharedPrefixes, mix
@@ -37,9 +51,28 @@ GPU_PRODUCT_PIECE = 2**25
 
 def has_cpu_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether cpu.cpp can compute in this type on this device."""
-    if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16):
+    if device.type != "cpu" or dtype not in cpu.IS_BFLOAT:
         return False
     return fast_paths.enabled("cpu_kernels") and library() is not None  # a library that is off is not even loaded
+
+
+def _has_cpu_library(source: str, x: Tensor) -> bool:
+    """Whether the kernels of this file compute on `x`. The compiler cannot see into them, and writes its own."""
+    if not x.is_cpu or x.dtype not in cpu.IS_BFLOAT or torch.compiler.is_compiling():
+        return False
+    return fast_paths.enabled("cpu_kernels") and library(source) is not None
+
+
+def _has_cpu_rows(x: Tensor) -> bool:
+    return _has_cpu_library(cpu_rows.SOURCE, x)
+
+
+def _has_cpu_decoding(x: Tensor) -> bool:
+    return _has_cpu_library(cpu_decode.SOURCE, x)
+
+
+def _has_cpu_matmul(a: Tensor, b: Tensor) -> bool:
+    return a.is_cpu and cpu_matmul.multiplies(a, b) and _has_cpu_library(cpu_matmul.SOURCE, a)
 
 
 def uses_triton(path: str, x: Tensor) -> bool:
@@ -98,17 +131,9 @@ def write_cache(keys: Tensor, values: Tensor, slots: Tensor, places: Tensor, k: 
 
 
 def decodes_on_cpu(x: Tensor, matrix: Sequence[Tensor]) -> bool:
-    """Whether `cpu_decode.linear` computes `x @ matrix.T`."""
-    return _generates_on_cpu(x) and cpu_decode.multiplies(x, matrix) and _has_cpu_decoding(x)
-
-
-def _generates_on_cpu(x: Tensor) -> bool:
-    """Only generation runs in inference mode."""
-    return x.is_cpu and not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-
-
-def _has_cpu_decoding(x: Tensor) -> bool:
-    return has_cpu_kernels(x.device, x.dtype) and library(cpu_decode.SOURCE) is not None
+    """Whether `cpu_decode.linear` computes `x @ matrix.T`. Only generation runs in inference mode."""
+    is_generating = x.is_cpu and not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return is_generating and cpu_decode.multiplies(x, matrix) and _has_cpu_decoding(x)
 
 
 def gated_delta(
@@ -127,8 +152,8 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     has_row_for_each_token = cos.shape == (len(x), 1, x.shape[-1])
     if uses_triton("triton_rope", x) and has_row_for_each_token:
         return gpu.Rope.apply(x, cos, sin) if torch.is_grad_enabled() else gpu.rope(x, cos, sin)
-    if _generates_on_cpu(x) and has_row_for_each_token and x.dtype == cos.dtype and _has_cpu_decoding(x):
-        return cpu_decode.rope(x, cos, sin)
+    if has_row_for_each_token and x.dtype == cos.dtype and _has_cpu_rows(x):
+        return cpu_rows.Rope.apply(x, cos, sin) if torch.is_grad_enabled() else cpu_rows.rope(x, cos, sin)
     return plain.apply_rope(x, cos, sin)
 
 
@@ -137,43 +162,32 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tenso
     if uses_triton("triton_rms_norm", x) and x.ndim in (2, 3) and x.shape[-1] <= gpu.MAX_NORM_WIDTH:
         norm = gpu.RmsNorm.apply if torch.is_grad_enabled() else gpu.rms_norm
         return norm(x, weight, eps, dtype)
-    if _generates_on_cpu(x) and cpu_decode.normalizes(x, dtype) and _has_cpu_decoding(x):
-        return cpu_decode.rms_norm(x, weight, eps, dtype)
+    if {dtype, weight.dtype} <= cpu.IS_BFLOAT.keys() and _has_cpu_rows(x):
+        norm = cpu_rows.RmsNorm.apply if torch.is_grad_enabled() else cpu_rows.rms_norm
+        return norm(x, weight, eps, dtype)
     if x.is_cpu and torch.is_grad_enabled():
         return plain.RmsNorm.apply(x, weight, eps, dtype)
     return F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(dtype)  # a single kernel on a GPU
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`, on (tokens, features)."""
-    if uses_triton("triton_swiglu", gate):
-        return gpu.Glu.apply(gate, up, "silu") if torch.is_grad_enabled() else gpu.swiglu(gate, up, "silu")
-    if _generates_on_cpu(gate) and cpu_decode.gates(gate, up) and _has_cpu_decoding(gate):
-        return cpu_decode.swiglu(gate, up)
-    if torch.is_grad_enabled():
-        return plain.SwiGlu.apply(gate, up)
-    return F.silu(gate).mul_(up)
-
-
-def geglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`gelu(gate) * up`, with the tanh approximation. On a GPU, SwiGLU's kernels compute it."""
-    if uses_triton("triton_swiglu", gate):
-        return gpu.Glu.apply(gate, up, "gelu_tanh") if torch.is_grad_enabled() else gpu.swiglu(gate, up, "gelu_tanh")
-    if not torch.compiler.is_compiling() and has_cpu_kernels(gate.device, gate.dtype):
-        return cpu.GeGlu.apply(gate, up)
-    if torch.is_grad_enabled():
-        return plain.GeGlu.apply(gate, up)
-    return F.gelu(gate, approximate="tanh").mul_(up)
-
-
 def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    return swiglu(gate, up) if activation == "silu" else geglu(gate, up)
+    """`activation(gate) * up`, on (tokens, features)."""
+    is_training = torch.is_grad_enabled()
+    if uses_triton("triton_swiglu", gate):
+        return gpu.Glu.apply(gate, up, activation) if is_training else gpu.swiglu(gate, up, activation)
+    if _has_cpu_rows(gate):
+        return cpu_rows.Glu.apply(gate, up, activation) if is_training else cpu_rows.glu(gate, up, activation)
+    if activation == "silu":
+        return plain.SwiGlu.apply(gate, up) if is_training else F.silu(gate).mul_(up)
+    return plain.GeGlu.apply(gate, up) if is_training else F.gelu(gate, approximate="tanh").mul_(up)
 
 
 def fused_glu(gate_up: Tensor, activation: Activation) -> Tensor:
-    """`glu` of the two halves of one product. With Triton, their gradients need no concatenating."""
+    """`glu` of the two halves of one product. With our kernels, their gradients need no concatenating."""
     if torch.is_grad_enabled() and uses_triton("triton_swiglu", gate_up):
         return gpu.FusedGlu.apply(gate_up, activation)
+    if torch.is_grad_enabled() and _has_cpu_rows(gate_up):
+        return cpu_rows.FusedGlu.apply(gate_up, activation)
     gate, up = gate_up.chunk(2, 1)
     return glu(gate, up, activation)
 
@@ -183,6 +197,8 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     if decodes_on_cpu(x, [weight]):
         return cpu_decode.linear(x, [weight])
     weight = weight.to(x.dtype)
+    if not torch.is_grad_enabled():
+        return matmul(x, weight.T)
     if onednn.is_faster(x, weight.T):
         return onednn.Linear.apply(x, weight)
     return x @ weight.T
@@ -190,11 +206,15 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, outside autograd."""
-    return onednn.matmul(a, b)
+    return cpu_matmul.matmul(a, b) if _has_cpu_matmul(a, b) else onednn.matmul(a, b)
 
 
 def addmm(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     """`beta * c + alpha * a @ b`, for matrices or stacks of them."""
+    if _has_cpu_matmul(a, b):
+        out = c.clone(memory_format=torch.contiguous_format)
+        cpu_matmul.addmm_(out, a, b, beta, alpha)
+        return out
     if onednn.is_faster(a, b):
         return beta * c + alpha * matmul(a, b)
     if a.ndim == 2:
@@ -202,15 +222,18 @@ def addmm(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     return torch.baddbmm(c, a, b, beta=beta, alpha=alpha)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """`total += a @ b`, without a temporary as large as `total`."""
+def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
+    """`total += alpha * a @ b`, without a temporary as large as `total`."""
+    if _has_cpu_matmul(a, b):
+        cpu_matmul.addmm_(total, a, b, 1.0, alpha)
+        return
     if a.dtype == total.dtype and not onednn.is_faster(a, b):
-        total.addmm_(a, b)
+        total.addmm_(a, b, alpha=alpha)
         return
     piece = CPU_PRODUCT_PIECE if total.is_cpu else GPU_PRODUCT_PIECE
     rows = max(onednn.MIN_SIDE, piece // total.shape[1])
     for total_rows, a_rows in zip(total.split(rows), a.split(rows), strict=True):
-        total_rows += matmul(a_rows, b)
+        total_rows.add_(matmul(a_rows, b), alpha=alpha)
 
 
 def dequantize(

@@ -4,30 +4,44 @@
 // Softmax works in base 2, where the exponential is cheapest: scores are multiplied by LOG2E first.
 // cpu.py calls the functions that are marked extern "C".
 
-#include "cpu_vectors.h"
+#include "cpu_tiles.h"
 
 // ---- Attention
 
+// Stores two rows of a tile, `j` and the next, as the operand of a product that sums over the rows.
+template <typename T>
+INLINE void store_rows(float* tile, int j, int i, Floats first, Floats second) {
+    if constexpr (PER_WORD<T> == 2) {
+        vector_at(tile + j / 2 * QUERIES + i) = paired(first, second);
+    } else {
+        vector_at(tile + j * QUERIES + i) = first;
+        vector_at(tile + (j + 1) * QUERIES + i) = second;
+    }
+}
+
 // One step of FlashAttention's online softmax, for a tile of scores [count][QUERIES] and their values [count][dim].
 // Each query has a running maximum, a running sum, and a column of `out` [dim][QUERIES] that is not yet divided by the
-// sum. The scores are replaced by 2^(score - maximum).
-static inline void online_softmax(float* scores, int count, const float* values, int dim, float* maxima, float* sums,
-                                  float* out) {
+// sum. The scores are replaced by 2^(gain * (score - maximum)). They and the values are then words of type T.
+template <typename T>
+static inline void online_softmax(float* scores, float gain, int count, const float* values, int dim, float* maxima,
+                                  float* sums, float* out) {
     for (int i = 0; i < QUERIES; i += LANES) {
         Floats maximum = vector_at(maxima + i);
         for (int j = 0; j < count; j++) maximum = vector_max(maximum, vector_at(scores + j * QUERIES + i));
+        auto power = [&](Floats score) { return power_of_two((score - maximum) * gain); };
         Floats sum = {};
-        for (int j = 0; j < count; j++) {
-            Floats& score = vector_at(scores + j * QUERIES + i);
-            score = power_of_two(score - maximum);
-            sum += score;
+        for (int j = 0; j < count; j += 2) {
+            Floats first = power(vector_at(scores + j * QUERIES + i));
+            Floats second = power(vector_at(scores + (j + 1) * QUERIES + i));
+            store_rows<T>(scores, j, i, first, second);
+            sum += first + second;
         }
-        Floats rescale = power_of_two(vector_at(maxima + i) - maximum);
+        Floats rescale = power(vector_at(maxima + i));
         vector_at(maxima + i) = maximum;
         vector_at(sums + i) = vector_at(sums + i) * rescale + sum;
         for (int d = 0; d < dim; d++) vector_at(out + d * QUERIES + i) *= rescale;
     }
-    matmul<true>(out, values, 1, dim, scores, dim, QUERIES, count);
+    matmul<true, T>(out, values, 1, dim, scores, dim, QUERIES, count / PER_WORD<T>);
 }
 
 struct Problem {
@@ -41,14 +55,18 @@ struct Problem {
 };
 
 // One head of one sequence. Scores are held as [key][query], so that softmax needs no sum across a vector.
+// Operands are packed as cpu_tiles.h describes. In their shapes, a star marks the axis that is counted in words.
 template <typename T>
 struct Head {
+    static constexpr int PAIR = PER_WORD<T>;
     const Problem& p;
     int start, length, first_query, head, kv_head;
-    int dim;  // p.dim, padded with zeros
+    int dim;                    // p.dim, padded with zeros
+    int row_words, row_stride;  // the words that hold p.dim numbers, and those that hold `dim`
     float scale;
-    Buffer keys, values;   // [length][dim]
-    Buffer query_columns;  // [dim][QUERIES]
+    Buffer keys;           // [length][dim*]
+    Buffer query_columns;  // [dim*][QUERIES]
+    Buffer rows;           // [QUERIES][dim], on their way out
     alignas(64) float scores[KEYS * QUERIES];
 
     Head(const Problem& p, int sequence, int head)
@@ -59,19 +77,12 @@ struct Head {
           head(head),
           kv_head(head / (p.heads / p.kv_heads)),
           dim(round_up(p.dim, std::max(LANES, 8))),
+          row_words(round_up(p.dim, PAIR) / PAIR),
+          row_stride(round_up(dim / PAIR, LANES)),
           scale(1 / std::sqrt(float(p.dim))),
-          keys(round_up(length, 8) * dim),
-          values(keys.size()),
-          query_columns(dim * QUERIES) {
-        for (int t = 0; t < length; t++) {
-            T* k = kv_row(p.k, t);
-            T* v = kv_row(p.v, t);
-            for (int d = 0; d < p.dim; d++) {
-                keys[t * dim + d] = to_float(k[d]);
-                values[t * dim + d] = to_float(v[d]);
-            }
-        }
-    }
+          keys(packed_kv<ALONG_ROWS>(p.k)),
+          query_columns(dim * QUERIES),
+          rows(QUERIES * dim) {}
 
     int64_t row_index(int t) { return p.rows ? p.rows[start + t] : start + t; }
 
@@ -85,102 +96,147 @@ struct Head {
 
     float& log_sum(int t) { return p.log_sums[int64_t(head) * p.starts[p.sequences] + start + t]; }
 
-    // Copy QUERIES rows from `first` on to to[query * by_query + feature * by_feature]. Those past the end are zero.
-    void gather(float* to, int by_query, int by_feature, void* tensor, int first, float gain) {
-        for (int i = 0; i < QUERIES; i++) {
-            T* from = row(tensor, std::min(first + i, length - 1));
-            float factor = first + i < length ? gain : 0;
-            for (int d = 0; d < p.dim; d++) to[i * by_query + d * by_feature] = to_float(from[d]) * factor;
-        }
+    // The keys or the values, as [length][dim*] or as [length*][dim].
+    template <Pairs PAIRS>
+    Buffer packed_kv(void* tensor) {
+        int stride = PAIRS == ALONG_ROWS ? row_stride : dim;
+        Buffer packed(round_up(length, 16 * PAIR) / (PAIRS == ALONG_ROWS ? 1 : PAIR) * stride);
+        pack<T, PAIRS, STRAIGHT>(packed.data(), stride, [&](int t) { return kv_row(tensor, t); }, length, p.dim);
+        return packed;
+    }
+
+    // Up to QUERIES rows from `first` on, as [dim*][QUERIES] or as [QUERIES*][dim].
+    template <Pairs PAIRS>
+    void gather(Buffer& to, void* tensor, int first) {
+        int count = std::min(QUERIES, length - first);
+        if (count < QUERIES) std::fill(to.begin(), to.end(), 0.f);
+        auto from = [&](int i) { return row(tensor, first + i); };
+        if (PAIRS == ALONG_ROWS)
+            pack<T, ALONG_ROWS, TRANSPOSED>(to.data(), QUERIES, from, count, p.dim);
+        else
+            pack<T, ACROSS_ROWS, STRAIGHT>(to.data(), dim, from, count, p.dim);
+    }
+
+    void store_row(T* to, const float* from, float gain) {
+        for (int d = 0; d < p.dim; d += LANES) store(to + d, widened(from + d) * gain, p.dim - d);
+    }
+
+    // Stores `columns`, [dim][QUERIES], in the rows from `first` on. Row i is multiplied by gain(i).
+    template <typename Gain>
+    void scatter(void* tensor, int first, const Buffer& columns, Gain gain) {
+        int count = std::min(QUERIES, length - first);
+        auto from = [&](int d) { return &columns[d * QUERIES]; };
+        pack<float, ALONG_ROWS, TRANSPOSED>(rows.data(), dim, from, dim, round_up(count, LANES));
+        for (int i = 0; i < count; i++) store_row(row(tensor, first + i), &rows[i * dim], gain(i));
     }
 
     // Call visit(key, count) with `scores` filled, for each tile of keys that the queries from `first` on can see.
     template <typename Visit>
     void for_each_key_tile(int first, Visit visit) {
-        gather(query_columns.data(), 1, QUERIES, p.q, first, scale * LOG2E);
+        gather<ALONG_ROWS>(query_columns, p.q, first);
         int begin = std::max(0, first - p.window + 1) / 8 * 8;
         int end = round_up(std::min(first + QUERIES, length), 8);
         for (int key = begin; key < end; key += KEYS) {
             int count = std::min(KEYS, end - key);
-            matmul<false>(scores, &keys[key * dim], dim, 1, query_columns.data(), count, QUERIES, dim);
+            multiply_rows(scores, keys, key, count, query_columns);
             bool crosses_diagonal = key + count > first;
             bool crosses_window = first + QUERIES - key > p.window;
             if (crosses_diagonal || crosses_window)
                 for (int j = 0; j < count; j++)
-                    for (int i = 0; i < QUERIES; i++) {
+                    for (int i = 0; i < QUERIES; i += LANES) {
                         // As an unsigned number, the distance to a later key is huge, so one comparison does for both.
-                        bool visible = unsigned(first + i - key - j) < unsigned(p.window);
-                        scores[j * QUERIES + i] = visible ? scores[j * QUERIES + i] : MASKED;
+                        Words distances = lane_numbers(EachLane{}) + unsigned(first + i - key - j);
+                        Floats& score = vector_at(scores + j * QUERIES + i);
+                        score = distances < unsigned(p.window) ? score : Floats{} + MASKED;
                     }
             visit(key, count);
         }
     }
 
+    // A tile [count][QUERIES], from the keys or the values from `key` on.
+    void multiply_rows(float* tile, const Buffer& kv, int key, int count, Buffer& columns) {
+        matmul<false, T>(tile, &kv[key * row_stride], row_stride, 1, columns.data(), count, QUERIES, row_words);
+    }
+
     void forward() {
+        Buffer values = packed_kv<ACROSS_ROWS>(p.v);
         Buffer out(dim * QUERIES);
+        float gain = scale * LOG2E;
         for (int first = first_query; first < length; first += QUERIES) {
             float maxima[QUERIES], sums[QUERIES] = {};
             std::fill_n(maxima, QUERIES, MASKED / 2);  // far above MASKED, so that a masked score weighs 0
             std::fill(out.begin(), out.end(), 0.f);
             for_each_key_tile(first, [&](int key, int count) {
-                online_softmax(scores, count, &values[key * dim], dim, maxima, sums, out.data());
+                online_softmax<T>(scores, gain, count, &values[key / PAIR * dim], dim, maxima, sums, out.data());
             });
-            for (int i = 0; i < std::min(QUERIES, length - first); i++) {
-                T* to = row(p.out, first + i);
-                float inverse_sum = 1 / sums[i];
-                for (int d = 0; d < p.dim; d++) store(to[d], out[d * QUERIES + i] * inverse_sum);
-                log_sum(first + i) = maxima[i] + std::log2(sums[i]);
-            }
+            scatter(p.out, first, out, [&](int i) { return 1 / sums[i]; });
+            for (int i = 0; i < std::min(QUERIES, length - first); i++)
+                log_sum(first + i) = maxima[i] * gain + std::log2(sums[i]);
         }
+    }
+
+    // Softmax's gradient needs this for each query: the product of its output and that one's gradient.
+    float delta(int t) {
+        const T *out = row(p.out, t), *grad = row(p.grad_out, t);
+        Floats sum = {};
+        for (int d = 0; d < p.dim; d += LANES) sum += widened(out + d, p.dim - d) * widened(grad + d, p.dim - d);
+        return lane_sum(sum);
     }
 
     // grad_k and grad_v have a row for each query head. The caller sums each group of them.
     void backward() {
-        Buffer grad_keys(keys.size()), grad_values(keys.size());
-        Buffer queries(QUERIES * dim), grad_rows(QUERIES * dim);          // [QUERIES][dim]
-        Buffer grad_columns(dim * QUERIES), grad_queries(dim * QUERIES);  // [dim][QUERIES]
+        Buffer values = packed_kv<ALONG_ROWS>(p.v);
+        Buffer paired_keys = PAIR == 2 ? packed_kv<ACROSS_ROWS>(p.k) : Buffer();
+        const Buffer& key_rows = PAIR == 2 ? paired_keys : keys;  // [length*][dim]
+        Buffer grad_keys(round_up(length, 8) * dim), grad_values(grad_keys.size());
+        Buffer queries(QUERIES * dim), grad_rows(QUERIES * dim);  // [QUERIES*][dim]
+        Buffer grad_columns(dim * QUERIES);                       // [dim*][QUERIES]
+        Buffer grad_queries(dim * QUERIES);                       // [dim][QUERIES]
         alignas(64) float grad_scores[KEYS * QUERIES];
-        for (int first = first_query; first < length; first += QUERIES) {
-            int rows = std::min(QUERIES, length - first);
-            gather(queries.data(), dim, 1, p.q, first, scale);
-            gather(grad_rows.data(), dim, 1, p.grad_out, first, 1);
-            gather(grad_columns.data(), 1, QUERIES, p.grad_out, first, 1);
-            float log_sums[QUERIES] = {};
-            for (int i = 0; i < rows; i++) log_sums[i] = log_sum(first + i);
+        // The weights and the scores' gradients as [KEYS][QUERIES*]. Without pairs, they replace what they come from.
+        alignas(64) T narrowed[2][PAIR == 2 ? KEYS * QUERIES : 1];
+        using Number = std::conditional_t<PAIR == 2, BFloat, float>;
+        Number* weights = PAIR == 2 ? (Number*)narrowed[0] : (Number*)scores;
+        Number* grads = PAIR == 2 ? (Number*)narrowed[1] : (Number*)grad_scores;
+        float gain = scale * LOG2E;
 
-            // Softmax's gradient needs delta = out . grad_out for each query. `out` borrows grad_queries meanwhile.
-            gather(grad_queries.data(), 1, QUERIES, p.out, first, 1);
-            float delta[QUERIES] = {};
-            for (int d = 0; d < p.dim; d++)
-                for (int i = 0; i < QUERIES; i++)
-                    delta[i] += grad_queries[d * QUERIES + i] * grad_columns[d * QUERIES + i];
+        for (int first = first_query; first < length; first += QUERIES) {
+            int query_count = std::min(QUERIES, length - first);
+            gather<ACROSS_ROWS>(queries, p.q, first);
+            gather<ACROSS_ROWS>(grad_rows, p.grad_out, first);
+            gather<ALONG_ROWS>(grad_columns, p.grad_out, first);
+            float log_sums[QUERIES] = {}, deltas[QUERIES] = {};
+            for (int i = 0; i < query_count; i++) {
+                log_sums[i] = log_sum(first + i);
+                deltas[i] = delta(first + i);
+            }
             std::fill(grad_queries.begin(), grad_queries.end(), 0.f);
 
             for_each_key_tile(first, [&](int key, int count) {
-                matmul<false>(grad_scores, &values[key * dim], dim, 1, grad_columns.data(), count, QUERIES, dim);
-                for (int j = 0; j < count; j++)
-                    for (int i = 0; i < QUERIES; i += LANES) {
-                        Floats& score = vector_at(scores + j * QUERIES + i);
-                        Floats& grad = vector_at(grad_scores + j * QUERIES + i);
-                        score = power_of_two(score - vector_at(log_sums + i));
-                        grad = score * (grad - vector_at(delta + i));
-                    }
-                matmul<true>(&grad_values[key * dim], scores, QUERIES, 1, grad_rows.data(), count, dim, rows);
-                matmul<true>(&grad_keys[key * dim], grad_scores, QUERIES, 1, queries.data(), count, dim, rows);
-                matmul<true>(grad_queries.data(), &keys[key * dim], 1, dim, grad_scores, dim, QUERIES, count);
+                multiply_rows(grad_scores, values, key, count, grad_columns);
+                auto grad_of_score = [&](int j, int i) {
+                    int at = j * QUERIES + i;
+                    Floats weight = power_of_two(vector_at(scores + at) * gain - vector_at(log_sums + i));
+                    Floats grad = weight * (vector_at(grad_scores + at) - vector_at(deltas + i));
+                    store(weights + at, weight);
+                    store(grads + at, grad);
+                    return grad;
+                };
+                for (int j = 0; j < count; j += 2)
+                    for (int i = 0; i < QUERIES; i += LANES)
+                        store_rows<T>(grad_scores, j, i, grad_of_score(j, i), grad_of_score(j + 1, i));
+
+                int depth = round_up(query_count, PAIR) / PAIR, stride = QUERIES / PAIR;
+                matmul<true, T>(&grad_values[key * dim], (float*)weights, stride, 1, grad_rows.data(), count, dim, depth);
+                matmul<true, T>(&grad_keys[key * dim], (float*)grads, stride, 1, queries.data(), count, dim, depth);
+                const float* tile_keys = &key_rows[key / PAIR * dim];
+                matmul<true, T>(grad_queries.data(), tile_keys, 1, dim, grad_scores, dim, QUERIES, count / PAIR);
             });
-            for (int i = 0; i < rows; i++) {
-                T* to = row(p.grad_q, first + i);
-                for (int d = 0; d < p.dim; d++) store(to[d], grad_queries[d * QUERIES + i] * scale);
-            }
+            scatter(p.grad_q, first, grad_queries, [&](int) { return scale; });
         }
         for (int t = 0; t < length; t++) {
-            T* k = kv_grad_row(p.grad_k, t);
-            T* v = kv_grad_row(p.grad_v, t);
-            for (int d = 0; d < p.dim; d++) {
-                store(k[d], grad_keys[t * dim + d]);
-                store(v[d], grad_values[t * dim + d]);
-            }
+            store_row(kv_grad_row(p.grad_k, t), &grad_keys[t * dim], scale);
+            store_row(kv_grad_row(p.grad_v, t), &grad_values[t * dim], 1);
         }
     }
 };
@@ -203,56 +259,6 @@ extern "C" void attention(const Problem* p) {
         attention_heads<BFloat>(*p);
     else
         attention_heads<float>(*p);
-}
-
-// ---- GeGLU
-
-// Up to LANES values as float32, followed by zeros.
-template <typename T>
-static inline Floats load_some(const T* from, int count) {
-    Floats x = {};
-    for (int i = 0; i < count; i++) x[i] = to_float(from[i]);
-    return x;
-}
-
-template <typename T>
-static inline void store_some(T* to, Floats x, int count) {
-    for (int i = 0; i < count; i++) store(to[i], x[i]);
-}
-
-// GELU's tanh approximation is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)).
-constexpr float GELU_LINEAR = 1.59576912161f, GELU_CUBIC = GELU_LINEAR * 0.044715f;
-
-template <typename T>
-static void geglu_rows(const T* gate, const T* up, const T* grad, T* out, T* grad_gate, int rows, int width,
-                       int gate_stride, int up_stride, int threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t r = 0; r < rows; r++) {
-        auto compute = [&](int column, int count) __attribute__((always_inline)) {
-            int64_t at = r * width + column;
-            Floats x = load_some(gate + r * gate_stride + column, count);
-            Floats factor = load_some(up + r * up_stride + column, count);
-            Floats s = sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x));
-            if (!grad) return store_some(out + at, x * s * factor, count);
-            Floats g = load_some(grad + at, count);
-            Floats slope = s + x * s * (1.f - s) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
-            store_some(out + at, g * x * s, count);
-            store_some(grad_gate + at, g * factor * slope, count);
-        };
-        int column = 0;
-        for (; column + LANES <= width; column += LANES) compute(column, LANES);
-        if (column < width) compute(column, width - column);
-    }
-}
-
-// out = gelu(gate) * up. With `grad`, `out` is instead the gradient by `up`, and `grad_gate` that by `gate`.
-extern "C" void geglu(void* gate, void* up, void* grad, void* out, void* grad_gate, int rows, int width,
-                      int gate_stride, int up_stride, int bfloat, int threads) {
-    auto run = [&](auto zero) {
-        using T = decltype(zero);
-        geglu_rows<T>((T*)gate, (T*)up, (T*)grad, (T*)out, (T*)grad_gate, rows, width, gate_stride, up_stride, threads);
-    };
-    bfloat ? run(BFloat{}) : run(float{});
 }
 
 // ---- Cross entropy
@@ -344,7 +350,7 @@ extern "C" void narrow_head(const float* hidden, const float* head, const int64_
                 }
             for (int64_t key = 0; key < vocab; key += KEYS) {
                 matmul<false>(tile, head + key * dim, dim, 1, columns.data(), KEYS, QUERIES, dim);
-                online_softmax(tile, KEYS, head + key * dim, dim, maxima, sums, out.data());
+                online_softmax<float>(tile, 1, KEYS, head + key * dim, dim, maxima, sums, out.data());
                 std::copy_n(tile, KEYS * QUERIES, powers + key * padded + first * KEYS);
                 std::copy_n(maxima, QUERIES, &tile_maxima[key / KEYS * padded + first]);
             }

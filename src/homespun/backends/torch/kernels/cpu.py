@@ -20,10 +20,12 @@ from homespun.units import round_up
 
 log = logging.getLogger(__name__)
 
-HEADER = Path(__file__).with_name("cpu_vectors.h")
+FOLDER = Path(__file__).parent
+HEADERS = ("cpu_vectors.h", "cpu_tiles.h")
 FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 TILE = 64  # a multiple of cpu_vectors.h's KEYS and QUERIES on every processor
 NARROW_WIDTH = 256  # the widest head that `narrow_head` takes (tuned)
+IS_BFLOAT = {torch.float32: False, torch.bfloat16: True}  # the kernels know no other type
 NO_WINDOW = 2**30  # longer than any sequence, and safe to add to in an int32
 
 
@@ -33,14 +35,14 @@ def library(file_name: str = "cpu.cpp", more_flags: tuple[str, ...] = ()) -> Any
     if sys.platform != "linux":  # elsewhere a second OpenMP runtime would load beside PyTorch's
         return None
     compiler = os.environ.get("CXX", "g++")
-    source = HEADER.with_name(file_name)
+    source = FOLDER / file_name
 
     def build(folder: Path) -> None:
         command = [compiler, *FLAGS, str(source), *more_flags, "-o", str(folder / "kernels.so")]
         subprocess.run(command, check=True, capture_output=True, start_new_session=True)
 
     try:
-        texts = [path.read_text(encoding="utf-8") for path in (source, HEADER)]
+        texts = [(FOLDER / name).read_text(encoding="utf-8") for name in (file_name, *HEADERS)]
         key = (texts, compiler, FLAGS + more_flags, processor())
         return ctypes.CDLL(str(cached("kernels", key, build) / "kernels.so"))
     except (OSError, subprocess.CalledProcessError):
@@ -90,35 +92,31 @@ def dequantize(codes: Tensor, scales: Tensor, biases: Tensor, out: Tensor) -> No
     call("dequantize", codes, scales, biases, out, scales.numel(), group_size, bits, out.dtype == torch.bfloat16)
 
 
-def call(kernel: str, *arguments: Tensor | int | ctypes.c_float | None, source: str | None = None) -> None:
-    """Tensors are passed as pointers. Every kernel takes the number of threads last."""
-    c_arguments = [ctypes.c_void_p(x.data_ptr()) if isinstance(x, Tensor) else x for x in arguments]
-    getattr(library(source) if source else library(), kernel)(*c_arguments, torch.get_num_threads())
+class _Matrix(ctypes.Structure):
+    """`struct Matrix` in cpu_vectors.h."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("row_stride", "column_stride")),
+        *((name, ctypes.c_int32) for name in ("rows", "columns", "bfloat")),
+    )
 
 
-class GeGlu(torch.autograd.Function):
-    """`gelu(gate) * up`, on (tokens, features)."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        out = gate.new_empty(gate.shape)
-        _geglu(gate, up, None, out, None)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-        _geglu(gate, up, grad.contiguous(), grad_up, grad_gate)
-        return grad_gate, grad_up
+def matrix(x: Tensor) -> _Matrix:
+    """The last two axes of `x`, which must outlive the result."""
+    return _Matrix(x.data_ptr(), *x.stride()[-2:], *x.shape[-2:], IS_BFLOAT[x.dtype])
 
 
-def _geglu(gate: Tensor, up: Tensor, grad: Tensor | None, out: Tensor, grad_gate: Tensor | None) -> None:
-    assert gate.shape == up.shape and gate.dtype == up.dtype
-    gate, up = (x if x.stride(1) == 1 else x.contiguous() for x in (gate, up))
-    sizes = (*gate.shape, gate.stride(0), up.stride(0))
-    call("geglu", gate, up, grad, out, grad_gate, *sizes, gate.dtype == torch.bfloat16)
+def call(kernel: str, *arguments: object, source: str | None = None) -> None:
+    """Tensors are passed as pointers, and floats as float32. Every kernel takes the number of threads last."""
+    function = getattr(library(source) if source else library(), kernel)
+    function(*map(_c_argument, arguments), torch.get_num_threads())
+
+
+def _c_argument(x: object) -> object:
+    if isinstance(x, float):
+        return ctypes.c_float(x)
+    return ctypes.c_void_p(x.data_ptr()) if isinstance(x, Tensor) else x
 
 
 class Attention(torch.autograd.Function):

@@ -3,50 +3,7 @@
 // A token's sums are taken in one order however many tokens there are, so its result does not depend on the others.
 // cpu_decode.py calls the functions that are marked extern "C".
 
-#include <utility>
-
 #include "cpu_vectors.h"
-#ifdef __AVX512BF16__
-#include <immintrin.h>
-#endif
-
-typedef uint32_t Words __attribute__((vector_size(LANES * 4), aligned(2), may_alias));
-typedef uint16_t Halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
-
-constexpr int64_t MIN_SHARED = 1 << 15;  // fewer numbers would not repay waking the other threads
-
-#define INLINE static inline __attribute__((always_inline))
-
-INLINE Floats widened(const float* p) { return *reinterpret_cast<const Floats*>(p); }
-INLINE Floats widened(const BFloat* p) {
-#ifdef __AVX512BF16__  // GCC would convert half a vector at a time
-    return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)) << 16);
-#else
-    return (Floats)(__builtin_convertvector(*reinterpret_cast<const Halves*>(p), Words) << 16);
-#endif
-}
-
-// The sums of neighbouring lanes: those of `a`, and then those of `b`.
-template <int... I>
-INLINE Floats pair_sums(Floats a, Floats b, std::integer_sequence<int, I...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, (2 * I)...) + __builtin_shufflevector(a, b, (2 * I + 1)...);
-#else
-    return __builtin_shuffle(a, b, Ints{(2 * I)...}) + __builtin_shuffle(a, b, Ints{(2 * I + 1)...});
-#endif
-}
-
-// Lane i of the result is the sum of the lanes of x[FIRST + i], or zero from COUNT on.
-template <int COUNT, int FIRST = 0, int SPAN = LANES>
-INLINE Floats lane_sums(const Floats* x) {
-    if constexpr (FIRST >= COUNT)
-        return Floats{};
-    else if constexpr (SPAN == 1)
-        return x[FIRST];
-    else
-        return pair_sums(lane_sums<COUNT, FIRST, SPAN / 2>(x), lane_sums<COUNT, FIRST + SPAN / 2, SPAN / 2>(x),
-                         std::make_integer_sequence<int, LANES>{});
-}
 
 // ---- Products of a few tokens with a matrix
 
@@ -231,59 +188,7 @@ static void product(const Product& p) {
 // `rows` is at least ROWS, `rank` is a multiple of that, and `columns` of STEP. Weights are widened as they are used.
 extern "C" void linear(const Product* p) { p->bfloat ? product<BFloat>(*p) : product<float>(*p); }
 
-// ---- RMSNorm
-
-// `width` is a multiple of LANES, and `bfloat` is the type of `out`.
-extern "C" void rms_norm(const float* x, const float* weight, void* out, int rows, int width, float eps, int bfloat,
-                         int threads) {
-    auto run = [&](auto* typed_out) {
-#pragma omp parallel for num_threads(threads) if (int64_t(rows) * width >= MIN_SHARED)
-        for (int64_t r = 0; r < rows; r++) {
-            const float* row = x + r * width;
-            Floats squares = {};
-            for (int i = 0; i < width; i += LANES) squares += widened(row + i) * widened(row + i);
-            float gain = 1 / std::sqrt(lane_sums<1>(&squares)[0] / width + eps);
-            for (int i = 0; i < width; i++) store(typed_out[r * width + i], row[i] * gain * weight[i]);
-        }
-    };
-    bfloat ? run(static_cast<BFloat*>(out)) : run(static_cast<float*>(out));
-}
-
-// ---- What lies between the products. Each would take PyTorch several operators, whose overhead is most of their time
-
-// `x` is [tokens][heads][dim], and the tables are [tokens][dim]. The first half of `sin` is negated already.
-extern "C" void rope(void* x, void* cos, void* sin, void* out, int tokens, int heads, int dim, int bfloat, int threads) {
-    auto run = [&](auto zero) {
-        using T = decltype(zero);
-        int half = dim / 2;
-#pragma omp parallel for num_threads(threads) if (int64_t(tokens) * heads * dim >= MIN_SHARED)
-        for (int64_t row = 0; row < int64_t(tokens) * heads; row++) {
-            const T *from = (T*)x + row * dim, *c = (T*)cos + row / heads * dim, *s = (T*)sin + row / heads * dim;
-            T* __restrict to = (T*)out + row * dim;
-            for (int i = 0, j = half; i < half; i++, j++) {
-                float first = to_float(from[i]), second = to_float(from[j]);
-                store(to[i], first * to_float(c[i]) + second * to_float(s[i]));
-                store(to[j], second * to_float(c[j]) + first * to_float(s[j]));
-            }
-        }
-    };
-    bfloat ? run(BFloat{}) : run(float{});
-}
-
-// out = silu(gate) * up. `width` is a multiple of LANES.
-extern "C" void swiglu(void* gate, void* up, void* out, int tokens, int width, int bfloat, int threads) {
-    auto run = [&](auto zero) {
-        using T = decltype(zero);
-        int64_t count = int64_t(tokens) * width;
-#pragma omp parallel for num_threads(threads) if (count >= MIN_SHARED)
-        for (int64_t i = 0; i < count; i += LANES) {
-            Floats x = widened((T*)gate + i);
-            Floats result = x * sigmoid(x) * widened((T*)up + i);
-            for (int lane = 0; lane < LANES; lane++) store(((T*)out)[i + lane], result[lane]);
-        }
-    };
-    bfloat ? run(BFloat{}) : run(float{});
-}
+// ---- The KV cache
 
 // From `k` and `v`, [tokens][kv_heads], to the cache, [slots][kv_heads][capacity]. Each entry has `bytes` bytes.
 extern "C" void write_cache(const char* k, const char* v, char* keys, char* values, const int64_t* slots,
@@ -339,7 +244,7 @@ static void attend(const T* q, const T* keys, const T* values, T* out, int heads
         for (int i = 0; i < LANES; i++) maximum = std::max(maximum, maxima[i]);
         for (int j = 0; j < padded; j += LANES)
             powers += vector_at(row + j) = power_of_two(vector_at(row + j) - maximum);
-        totals[h] = lane_sums<1>(&powers)[0];
+        totals[h] = lane_sum(powers);
     }
 
     by_blocks(values, [&](int first, int h, const T** rows, Prefetch& prefetch) __attribute__((always_inline)) {

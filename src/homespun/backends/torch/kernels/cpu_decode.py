@@ -85,49 +85,6 @@ def linear(x: Tensor, matrix: Sequence[Tensor], adapter: Adapter | None = None) 
     return out
 
 
-def normalizes(x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether `rms_norm` takes these."""
-    return x.shape[-1] % FEATURE_MULTIPLE == 0 and dtype in (torch.float32, torch.bfloat16)
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    x, weight = x.float().contiguous(), weight.float().contiguous()
-    out = torch.empty_like(x, dtype=dtype)
-    width = x.shape[-1]
-    call(
-        "rms_norm",
-        x,
-        weight,
-        out,
-        x.numel() // width,
-        width,
-        ctypes.c_float(eps),
-        dtype == torch.bfloat16,
-        source=SOURCE,
-    )
-    return out
-
-
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    x = x.contiguous()
-    out = torch.empty_like(x)
-    call("rope", x, cos.contiguous(), sin.contiguous(), out, *x.shape, x.dtype == torch.bfloat16, source=SOURCE)
-    return out
-
-
-def gates(gate: Tensor, up: Tensor) -> bool:
-    """Whether `swiglu` takes these. For a long prompt PyTorch is as fast, and makes no copy of a slice."""
-    is_few_tokens = gate.ndim == 2 and len(gate) <= MAX_TOKENS
-    return is_few_tokens and gate.shape[1] % FEATURE_MULTIPLE == 0 and gate.dtype == up.dtype
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    gate = gate.contiguous()
-    out = torch.empty_like(gate)
-    call("swiglu", gate, up.contiguous(), out, *gate.shape, gate.dtype == torch.bfloat16, source=SOURCE)
-    return out
-
-
 def write_cache(keys: Tensor, values: Tensor, slots: Tensor, places: Tensor, k: Tensor, v: Tensor) -> None:
     assert keys.is_contiguous() and values.is_contiguous() and slots.dtype == places.dtype == torch.int64
     _, kv_heads, capacity, head_dim = keys.shape

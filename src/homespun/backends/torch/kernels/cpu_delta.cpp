@@ -4,7 +4,7 @@
 // the cache. The backward pass computes the forward pass again, so nothing but the inputs is kept between the two.
 // cpu_delta.py calls `gated_delta`.
 
-#include "cpu_vectors.h"
+#include "cpu_tiles.h"
 
 namespace {
 

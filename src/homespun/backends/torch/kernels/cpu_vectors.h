@@ -1,4 +1,4 @@
-// What the kernels for CPUs are made of: vectors, number formats and small matrix products.
+// What the kernels for CPUs are made of: vectors and number formats.
 //
 // They are written with the compiler's vector types, so -march=native makes them AVX-512, AVX2 or NEON.
 
@@ -9,9 +9,13 @@
 #include <cstdint>
 #include <cstring>
 #include <new>
+#include <utility>
 #include <vector>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
-// ---- Vectors and number formats
+#define INLINE static inline __attribute__((always_inline))
 
 // LANES is the floats in a vector. A tile of a product is TILE_VECTORS vectors wide, and four rows of its sums must fit
 // in the registers.
@@ -28,15 +32,22 @@ constexpr float MASKED = -1e30f;  // finite, so that the difference of two maske
 
 typedef float Floats __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Words __attribute__((vector_size(LANES * 4), aligned(2), may_alias));
+typedef uint32_t Word __attribute__((aligned(2), may_alias));
+typedef uint16_t Halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
 typedef uint16_t BFloat;
+using EachLane = std::make_integer_sequence<int, LANES>;
+
+constexpr BFloat QUIET_NAN = 0x7fc0;
+constexpr int64_t MIN_SHARED = 1 << 15;  // fewer numbers would not repay waking the other threads
 
 static inline Floats& vector_at(float* p) { return *reinterpret_cast<Floats*>(p); }
 static inline Floats vector_max(Floats a, Floats b) { return a > b ? a : b; }
 static inline int round_up(int n, int multiple) { return (n + multiple - 1) / multiple * multiple; }
 
 // Left alone, GCC loads a vector again for each product that uses it, and the loads become the limit.
-static inline Floats load_once(float* p) {
-    Floats x = vector_at(p);
+static inline Floats load_once(const float* p) {
+    Floats x = *reinterpret_cast<const Floats*>(p);
 #ifdef __AVX__
     asm("" : "+v"(x));
 #endif
@@ -62,11 +73,108 @@ static inline float to_float(BFloat x) {
 
 static inline void store(float& to, float x) { to = x; }
 static inline void store(BFloat& to, float x) {
-    constexpr BFloat QUIET_NAN = 0x7fc0;
     uint32_t bits;
     std::memcpy(&bits, &x, 4);
     to = x != x ? QUIET_NAN : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
+
+// `widened` reads `count` numbers as float32, followed by zeros, and `store` writes that many. A count may exceed LANES.
+#ifdef __AVX512BF16__
+// AMD's processors do not prefetch for masked accesses, so whole vectors go without a mask.
+INLINE Floats widened(const float* from, int count = LANES) {
+    return count >= LANES ? _mm512_loadu_ps(from) : _mm512_maskz_loadu_ps((1 << count) - 1, from);
+}
+INLINE Floats widened(const BFloat* from, int count = LANES) {
+    __m256i halves = count >= LANES ? _mm256_loadu_si256((__m256i*)from) : _mm256_maskz_loadu_epi16((1 << count) - 1, from);
+    return (Floats)((Words)_mm512_cvtepu16_epi32(halves) << 16);
+}
+
+INLINE void store(float* to, Floats x, int count = LANES) {
+    count >= LANES ? _mm512_storeu_ps(to, x) : _mm512_mask_storeu_ps(to, (1 << count) - 1, x);
+}
+INLINE void store(BFloat* to, Floats x, int count = LANES) {
+    __m256i halves = (__m256i)_mm512_cvtneps_pbh(x);
+    count >= LANES ? _mm256_storeu_si256((__m256i*)to, halves) : _mm256_mask_storeu_epi16(to, (1 << count) - 1, halves);
+}
+#else
+template <typename T>
+INLINE Floats widened(const T* from, int count = LANES) {
+    if (count < LANES) {
+        Floats x = {};
+        for (int i = 0; i < count; i++) x[i] = to_float(from[i]);
+        return x;
+    }
+    if (sizeof(T) == 4) return *reinterpret_cast<const Floats*>(from);
+    return (Floats)(__builtin_convertvector(*reinterpret_cast<const Halves*>(from), Words) << 16);
+}
+
+template <typename T>
+INLINE void store(T* to, Floats x, int count = LANES) {
+    if (count < LANES) {
+        for (int i = 0; i < count; i++) store(to[i], x[i]);
+    } else if (sizeof(T) == 4) {
+        *reinterpret_cast<Floats*>(to) = x;
+    } else {
+        Words bits = (Words)x;
+        Words rounded = x != x ? Words{} + QUIET_NAN : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        *reinterpret_cast<Halves*>(to) = __builtin_convertvector(rounded, Halves);
+    }
+}
+#endif
+
+// A matrix of either type. These are the fields of `_Matrix` in cpu.py, in its order.
+struct Matrix {
+    void* data;
+    int64_t row_stride, column_stride;
+    int32_t rows, columns, bfloat;
+
+    // These two are for a column stride of 1. They take up to `count` numbers, and stop at the end of the row.
+    __attribute__((always_inline)) Floats load(int64_t row, int column, int count = LANES) const {
+        int64_t at = row * row_stride + column;
+        count = std::min(count, columns - column);
+        return bfloat ? widened((BFloat*)data + at, count) : widened((float*)data + at, count);
+    }
+    __attribute__((always_inline)) void store(int64_t row, int column, Floats x, int count = LANES) const {
+        int64_t at = row * row_stride + column;
+        count = std::min(count, columns - column);
+        bfloat ? ::store((BFloat*)data + at, x, count) : ::store((float*)data + at, x, count);
+    }
+};
+
+template <int... I>
+INLINE Words lane_numbers(std::integer_sequence<int, I...>) {
+    return Words{I...};
+}
+
+// Picks lanes from `a` followed by `b`.
+template <int... I>
+INLINE Floats shuffle(Floats a, Floats b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, I...);
+#else
+    return __builtin_shuffle(a, b, Ints{I...});
+#endif
+}
+
+// The sums of neighbouring lanes: those of `a`, and then those of `b`.
+template <int... I>
+INLINE Floats pair_sums(Floats a, Floats b, std::integer_sequence<int, I...>) {
+    return shuffle<(2 * I)...>(a, b) + shuffle<(2 * I + 1)...>(a, b);
+}
+
+// Lane i of the result is the sum of the lanes of x[FIRST + i], or zero from COUNT on.
+template <int COUNT, int FIRST = 0, int SPAN = LANES>
+INLINE Floats lane_sums(const Floats* x) {
+    if constexpr (FIRST >= COUNT)
+        return Floats{};
+    else if constexpr (SPAN == 1)
+        return x[FIRST];
+    else
+        return pair_sums(lane_sums<COUNT, FIRST, SPAN / 2>(x), lane_sums<COUNT, FIRST + SPAN / 2, SPAN / 2>(x),
+                         EachLane{});
+}
+
+INLINE float lane_sum(Floats x) { return lane_sums<1>(&x)[0]; }
 
 // The weights that share one scale, from their 4-bit or 8-bit codes.
 template <typename T>
@@ -98,47 +206,4 @@ static inline Floats power_of_two(Floats x) {
 static inline Floats sigmoid(Floats x) {
     Floats small = power_of_two(vector_max(x, -x) * -LOG2E);  // exp(-|x|)
     return (x > 0.f ? Floats{} + 1.f : small) / (small + 1.f);
-}
-
-// ---- Matrix products
-
-// c[m][n] = sum over k of a[m * a_row + k * a_step] * b[k][n], for ROWS rows and VECTORS vectors of columns.
-// With ADD, the sum is added to c. The rows of b and c are `width` apart.
-template <int ROWS, int VECTORS, bool ADD>
-static inline void matmul_tile(float* c, const float* a, int a_row, int a_step, float* b, int width, int depth) {
-    Floats sum[ROWS][VECTORS] = {};
-#pragma GCC unroll 2
-    for (int k = 0; k < depth; k++) {
-        Floats row[VECTORS];
-#pragma GCC unroll 4
-        for (int n = 0; n < VECTORS; n++) row[n] = load_once(b + k * width + n * LANES);
-#pragma GCC unroll 8
-        for (int m = 0; m < ROWS; m++)
-#pragma GCC unroll 4
-            for (int n = 0; n < VECTORS; n++) sum[m][n] += a[m * a_row + k * a_step] * row[n];
-    }
-#pragma GCC unroll 8
-    for (int m = 0; m < ROWS; m++)
-#pragma GCC unroll 4
-        for (int n = 0; n < VECTORS; n++) {
-            Floats& to = vector_at(c + m * width + n * LANES);
-            to = ADD ? to + sum[m][n] : sum[m][n];
-        }
-}
-
-// The same for any multiple of 8 rows, and `width` columns, a multiple of LANES.
-template <bool ADD>
-static inline void matmul(float* c, const float* a, int a_row, int a_step, float* b, int rows, int width, int depth) {
-    int n = 0;
-    for (; n + QUERIES <= width; n += QUERIES) {
-        int m = 0;
-        // With AVX2, four rows make eight sums, which are too few to hide a product's latency.
-        for (; TILE_VECTORS == 2 && m < rows / 12 * 12; m += 6)
-            matmul_tile<6, TILE_VECTORS, ADD>(c + m * width + n, a + m * a_row, a_row, a_step, b + n, width, depth);
-        for (; m < rows; m += 4)
-            matmul_tile<4, TILE_VECTORS, ADD>(c + m * width + n, a + m * a_row, a_row, a_step, b + n, width, depth);
-    }
-    for (; n < width; n += LANES)
-        for (int m = 0; m < rows; m += 8)
-            matmul_tile<8, 1, ADD>(c + m * width + n, a + m * a_row, a_row, a_step, b + n, width, depth);
 }
