@@ -228,14 +228,21 @@ class Workload:
     @cached_property
     def step_rows(self) -> int:
         """How many rows of `seq_len` a step's tokens fill."""
-        room = self.whole_step_tokens / self.row_sharing if self.row_sharing else 0
-        return math.ceil(max(self.step_tokens, room) / self.seq_len)
+        if not self.row_sharing:
+            return math.ceil(self.step_tokens / self.seq_len)
+        # Some of the room that sharing frees is kept, so that a larger step need not compute the prefix twice.
+        tokens = min(self.step_tokens + 2 * self._step_deviation, self._step_tokens_by_row)
+        return math.ceil(max(tokens, self.whole_step_tokens / self.row_sharing) / self.seq_len)
 
     @cached_property
     def largest_step_tokens(self) -> int:
         """Hardly any step has more: this is three standard deviations above the mean of rows that share nothing."""
-        deviation = np.std(self.lengths or 0) * math.sqrt(self.batch_size) * self.objective.branches
-        return min(self._step_tokens_by_row + math.ceil(3 * deviation), self.step_examples * self.seq_len)
+        return min(self._step_tokens_by_row + math.ceil(3 * self._step_deviation), self.step_examples * self.seq_len)
+
+    @cached_property
+    def _step_deviation(self) -> float:
+        """The standard deviation of a step's tokens."""
+        return float(np.std(self.lengths or 0)) * math.sqrt(self.batch_size) * self.objective.branches
 
     def attention_span(self, layer: LayerShape) -> float:
         """The length of the sequence that the average token is in. Attention's cost grows with it."""

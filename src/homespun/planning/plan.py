@@ -94,7 +94,7 @@ class Plan:
     generation_slots: int = 0
     sampling: SamplingPlan | None = None  # None unless each step samples its answers
     scoring_ahead: ScoringAhead | None = None  # None unless the data is scored before step 1
-    row_sharing: float = 0.0
+    row_sharing: float = 0.0  # 0 unless a prefix that different rows have in common is computed once
 
     def with_cluster(self, cluster: ClusterPlan, workload: Workload) -> "Plan":
         """The same plan, at the speed of the whole cluster."""

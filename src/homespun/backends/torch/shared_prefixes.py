@@ -1,4 +1,4 @@
-"""A micro-batch whose sequences begin with the same tokens, as a pair's answers do with their prompt.
+"""A micro-batch whose sequences begin alike, as a pair's answers do with their prompt, or chats with a system prompt.
 
 The activations have a row for each distinct token. Only a mixer needs whole sequences, so its inputs are gathered into
 those, and the rows of the distinct tokens are taken from its output.
