@@ -98,6 +98,22 @@ def peer(script, env=None, **settings):
     return Measured(**{"peak_bytes": peak} | json.loads(out.splitlines()[-1]))
 
 
+def fastest(trials):
+    """The name of the peer's trial that runs fastest. One whose settings the peer refuses is reported and left out."""
+    if len(trials) == 1:
+        return next(iter(trials))
+    speeds = {}
+    for name, trial in trials.items():
+        try:
+            measured = trial()
+        except RuntimeError as error:
+            print(f"  tuning, {name}: fails with {str(error).strip().splitlines()[-1]}", flush=True)
+        else:
+            speeds[name] = measured.speed
+            print(f"  tuning, {name}: {measured}", flush=True)
+    return max(speeds, key=speeds.get)
+
+
 def interleave(trainers, rounds):
     """Run each trainer in turn, round after round, so that a noisy machine treats them alike."""
     results = {name: [] for name in trainers}

@@ -8,9 +8,10 @@ import argparse
 import json
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from common import compare, homespun, interleave, peer, print_tokens, run, spread, train
+from common import compare, fastest, homespun, interleave, peer, print_tokens, run, spread, train
 from finetune import CHATS_A_STEP, SEARCHED, SEQ_LEN, TUNING, first, one_epoch
 from random_models import MODELS
 
@@ -46,17 +47,14 @@ def against_trl(model, args, folder):
         return peer("sft.py", **job, data=chats, dtype=dtype, options=options, experts=experts)
 
     kinds_of_experts = args.trl_experts if has_experts else [None]
-    candidates = [(setting, experts) for setting in args.trl_settings for experts in kinds_of_experts]
-    best = candidates[0]
-    if len(candidates) > 1:
-        few = first(2 * CHATS_A_STEP, args.data, folder)
-        trials = {}
-        for candidate in candidates:
-            trials[candidate] = trl(few, *candidate)
-            print(f"  tuning TRL, {', '.join(filter(None, candidate))}: {trials[candidate]}", flush=True)
-        best = max(trials, key=lambda candidate: trials[candidate].speed)
+    candidates = {", ".join(filter(None, pair)): pair for pair in product(args.trl_settings, kinds_of_experts)}
+    few = first(2 * CHATS_A_STEP, args.data, folder)
+    best = fastest({name: partial(trl, few, *pair) for name, pair in candidates.items()})
+    print(f"TRL's best: {best}", flush=True)
 
-    results = interleave({"homespun": lambda: train(**ours)[0], "TRL": partial(trl, data, *best)}, args.rounds)
+    results = interleave(
+        {"homespun": lambda: train(**ours)[0], "TRL": partial(trl, data, *candidates[best])}, args.rounds
+    )
     print_tokens(results)
     compare(results, "homespun")
     compare_with_plan(ours, results["homespun"])

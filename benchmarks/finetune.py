@@ -10,7 +10,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from common import compare, interleave, peer, print_tokens, train
+from common import compare, fastest, interleave, peer, print_tokens, train
 
 SEQ_LEN = 1024  # TRL's default
 CHATS_A_STEP = 8
@@ -35,7 +35,7 @@ TUNING = {
     "bfloat16, 8 x 1, padding-free": ("bfloat16", passes(8, padding_free=True)),
     "bfloat16, 1 x 8, compiled": ("bfloat16", passes(1, torch_compile=True)),
 }
-# Compiling takes longer than these benchmarks' whole epochs, so it is tried only if --trl-settings names it.
+# Compiling is slow on a CPU, and here it counts as part of a step. So it is tried only if --trl-settings names it.
 SEARCHED = [name for name, (_, options) in TUNING.items() if "torch_compile" not in options]
 
 
@@ -62,15 +62,8 @@ def trl(args, data, setting, out=None, **more_options):
 
 
 def fastest_trl_setting(args, folder):
-    if len(args.trl_settings) == 1:
-        return args.trl_settings[0]
     few = first(2 * CHATS_A_STEP, args.data, folder)
-    speeds = {}
-    for setting in args.trl_settings:
-        trial = trl(args, few, setting)
-        speeds[setting] = trial.speed
-        print(f"  tuning TRL, {setting}: {trial}", flush=True)
-    return max(speeds, key=speeds.get)
+    return fastest({setting: partial(trl, args, few, setting) for setting in args.trl_settings})
 
 
 def take_turns(peer_name, run_peer, settings, rounds, **variants):

@@ -14,7 +14,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from common import Measured, compare, homespun, interleave, peer, read_rows
+from common import Measured, compare, fastest, homespun, interleave, peer, read_rows
 
 SEQ_LEN = 1024  # TRL's default for DPO
 PAIRS_IN_STEP = 8
@@ -61,22 +61,9 @@ def write_rows(path, rows):
     return path
 
 
-def fastest(trl, tuning, device):
-    """The name of the best setting."""
-    speeds = {}
-    for name, (dtype, options) in tuning.items():
-        try:
-            trial = trl(dtype=dtype, options=options, clock="process_time" if device == "cpu" else "perf_counter")
-        except RuntimeError as error:
-            print(f"  tuning TRL, {name}: fails with {str(error).strip().splitlines()[-1]}", flush=True)
-        else:
-            speeds[name] = trial.speed
-            print(f"  tuning TRL, {name}: {describe(trial)}", flush=True)
-    return max(speeds, key=speeds.get)
-
-
-def describe(measured):
-    return f"{measured.speed:,.0f} tokens/s, {measured.peak_bytes / 1e9:.2f} GB"
+def fastest_setting(trl, tuning, device):
+    trial = partial(trl, clock="process_time" if device == "cpu" else "perf_counter")
+    return fastest({name: partial(trial, dtype=dtype, options=options) for name, (dtype, options) in tuning.items()})
 
 
 def train(count_tokens, **settings):
@@ -106,7 +93,7 @@ def dpo(args, chats, folder):
     shared = {"model": args.model, "device": args.device, "seq_len": SEQ_LEN}
     trl = partial(peer, "dpo.py", **shared)
     few = write_rows(folder / "few-pairs.jsonl", rows[:PAIRS_IN_STEP])
-    dtype, options = DPO_TUNING[args.dpo_best or fastest(partial(trl, data=few), DPO_TUNING, args.device)]
+    dtype, options = DPO_TUNING[args.dpo_best or fastest_setting(partial(trl, data=few), DPO_TUNING, args.device)]
     their_runs = []
 
     def theirs():
@@ -127,7 +114,7 @@ def grpo(args, chats, folder):
     shared = {"model": args.model, "device": args.device, "group_size": GROUP_SIZE, "max_new_tokens": args.new_tokens}
     trl = partial(peer, "grpo.py", **shared)
     few = write_rows(folder / "few-prompts.jsonl", rows[:PROMPTS_IN_STEP])
-    dtype, options = GRPO_TUNING[args.grpo_best or fastest(partial(trl, data=few), GRPO_TUNING, args.device)]
+    dtype, options = GRPO_TUNING[args.grpo_best or fastest_setting(partial(trl, data=few), GRPO_TUNING, args.device)]
 
     def sampled_tokens(steps):
         return [round(ANSWERS_IN_STEP * row["completion_length"]) for row in steps]

@@ -66,7 +66,7 @@ def benchmark(model, args, folder):
     def ours(name):
         rate, _ = run([Path(__file__).with_name("matmul.py"), *flags(device=args.device, precision=precisions[name])])
         matmul_rates[name].append(float(rate))
-        return train(**settings, precision=precisions[name])[0]
+        return train(**settings, precision="auto" if name == "homespun" else precisions[name])[0]
 
     peers = {} if args.alone else tuned_peers(job, args, folder)
     results = interleave(peers | {name: partial(ours, name) for name in precisions}, args.rounds)
