@@ -52,9 +52,8 @@ def against_trl(model, args, folder):
     best = fastest({name: partial(trl, few, *pair) for name, pair in candidates.items()})
     print(f"TRL's best: {best}", flush=True)
 
-    results = interleave(
-        {"homespun": lambda: train(**ours)[0], "TRL": partial(trl, data, *candidates[best])}, args.rounds
-    )
+    trainers = {"homespun": lambda: train(**ours)[0], "TRL": partial(trl, data, *candidates[best])}
+    results = interleave(trainers, args.rounds)
     print_tokens(results)
     compare(results, "homespun")
     compare_with_plan(ours, results["homespun"])

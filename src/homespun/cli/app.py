@@ -193,10 +193,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, stop)
 
     # Importing a framework makes a million objects that live to the end. Full garbage collections would search them
-    # again and again during the imports, and once more at the exit, for a second in all. Young objects are collected
-    # as usual, and code that drops a model collects it itself.
+    # again and again. Young objects are collected as usual, and code that drops a model collects it itself.
+    # The collection at the exit stays, since it closes the files that a user's reward function has left open.
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, COLLECTIONS_BEFORE_A_FULL_ONE)
-    status = execute(sys.argv[1:])
-    gc.freeze()
-    sys.exit(status)
+    sys.exit(execute(sys.argv[1:]))
