@@ -50,6 +50,7 @@ def test_adapters_get_the_same_gradient_under_dropout(name, device):
     assert_skipping_changes_nothing(engine, batch_of())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_so_do_all_the_weights_with_tiles_and_a_trained_token_that_answers_share(device):
     engine = engine_for(spec_of("gemma4-small"), tensors_of(tiny_model("gemma4-small")), device=device, mlp_tile=32)

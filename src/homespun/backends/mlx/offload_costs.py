@@ -98,11 +98,11 @@ def _kept_per_token(workload: Workload, execution: ExecutionConfig, layer: Layer
     if not keeps_mlp_output(config):
         del outputs["down_proj"]
     roles = config.mixer.projections(layer.width) if execution.mlp_tile else outputs
-    values = sum(outputs[role] for role in roles)
+    values: float = sum(outputs[role] for role in roles)
     if layer.delta:
         values += layer.delta.value_width
     if execution.attention == "blockwise":
         values += workload.most_sharing * layer.query_width
     elif on_cpu:  # and the probabilities
         values += workload.most_sharing * (layer.query_width + layer.heads * workload.seq_len)
-    return itemsize_of(execution.precision) * values
+    return int(itemsize_of(execution.precision) * values)
