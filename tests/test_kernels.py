@@ -17,7 +17,8 @@ DTYPES = [torch.float32, torch.bfloat16]
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_attention_kernel_equals_pytorch(seed):
+def test_attention_kernel_equals_pytorch(seed, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 5)  # which decides whether heads go together
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     lengths = tuple(rng.integers(1, 200, rng.integers(1, 4)).tolist())
@@ -61,6 +62,20 @@ def test_loss_kernel_with_a_soft_cap_equals_autograd(vocab_size):
     expected.sum().backward()
     losses, grad = cpu.cross_entropy(logits, targets, soft_cap=30.0)
     torch.testing.assert_close((losses[:, 0].double(), grad.double()), (expected, exact.grad), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("soft_cap", [None, 30.0])
+@pytest.mark.parametrize("vocab_size", [3, 257])
+def test_scoring_kernel_equals_pytorch(vocab_size, soft_cap):
+    torch.manual_seed(vocab_size)
+    hidden, head = torch.randn(40, 8), torch.randn(vocab_size, 8)
+    targets = (hidden @ head.T).argmax(1, keepdim=True)
+    targets[::2] = torch.randint(vocab_size, (20, 1))
+    hidden[1] = 0  # a tie
+    expected_losses, expected_hits = kernels.linear_scores(hidden.double(), head.double(), targets, None, soft_cap)
+    losses, hits = kernels.linear_scores(hidden, head, targets, None, soft_cap)
+    torch.testing.assert_close(losses, expected_losses)
+    assert hits.tolist() == expected_hits.tolist() and hits[3] and not hits[1]
 
 
 def assert_same_with_gradients(ours, reference, inputs, dtype):

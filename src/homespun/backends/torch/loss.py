@@ -92,12 +92,9 @@ def chunked_scores(hidden: Tensor, head: Head, targets: LossTargets, chunk: int)
     # A small result kept from each chunk would pin that chunk's freed logits in glibc's heap.
     scores = hidden.new_empty((len(hidden), ids.shape[1] + 1), dtype=torch.float32)
     for rows in _chunks(len(hidden), chunk):
-        log_probs = _log_probs(inputs[rows], matrix, head.soft_cap)
-        scores[rows, :-1] = -log_probs.gather(1, ids[rows])
-        own_log_probs = log_probs.gather(1, own[rows])[:, 0]
-        # A tie is no hit, or a model that gives every token the same logit would be always right.
-        scores[rows, -1] = own_log_probs > log_probs.scatter_(1, own[rows], -torch.inf).amax(-1)
-        del log_probs, own_log_probs  # before the next chunk's logits are made
+        scores[rows, :-1], scores[rows, -1] = kernels.linear_scores(
+            inputs[rows], matrix, own[rows], ids[rows] if targets.soft else None, head.soft_cap
+        )
     return scores
 
 
@@ -107,7 +104,7 @@ def chunked_top(hidden: Tensor, head: Head, k: int, chunk: int) -> tuple[Tensor,
     ids = hidden.new_empty((len(hidden), k), dtype=torch.int32)
     log_probs = torch.empty_like(ids, dtype=torch.float32)
     for rows in _chunks(len(hidden), chunk):
-        log_probs[rows], ids[rows] = _log_probs(inputs[rows], matrix, head.soft_cap).topk(k)
+        log_probs[rows], ids[rows] = kernels.log_probs(inputs[rows], matrix, head.soft_cap).topk(k)
     return ids, log_probs
 
 
@@ -137,10 +134,6 @@ def weighted_sum(losses: Tensor, targets: LossTargets, chunk: int) -> Tensor:
     """Another order of the sum than by chunks would change the last bit of a resumed run's losses."""
     products = losses * scaled_weights(targets, 1, losses.device)
     return sum((part.sum() for part in products.split(chunk)), products.new_zeros(()))
-
-
-def _log_probs(inputs: Tensor, matrix: Tensor, soft_cap: float | None) -> Tensor:
-    return torch.log_softmax(soft_cap_(kernels.matmul(inputs, matrix.T), soft_cap), -1, dtype=torch.float32)
 
 
 def full_logits(hidden: Tensor, head: Head) -> Tensor:

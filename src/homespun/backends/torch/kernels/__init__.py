@@ -339,6 +339,27 @@ def cross_entropy(
     return losses, grad
 
 
+def log_probs(hidden: Tensor, head: Tensor, soft_cap: float | None) -> Tensor:
+    """(positions, vocab_size) in float32."""
+    return torch.log_softmax(plain.soft_cap_(matmul(hidden, head.T), soft_cap), -1, dtype=torch.float32)
+
+
+def linear_scores(
+    hidden: Tensor, head: Tensor, own: Tensor, soft_ids: Tensor | None, soft_cap: float | None
+) -> tuple[Tensor, Tensor]:
+    """The losses of `soft_ids`, or else of each position's `own` target, and whether that is the likeliest token.
+
+    The ids and the losses are (positions, targets of each). A tie is no hit, or a model that gives every token the same
+    logit would be always right.
+    """
+    if soft_ids is None and has_cpu_kernels(hidden.device, hidden.dtype):
+        return cpu.score(matmul(hidden, head.T), own, soft_cap)
+    by_token = log_probs(hidden, head, soft_cap)
+    losses = -by_token.gather(1, own if soft_ids is None else soft_ids)
+    own_log_probs = by_token.gather(1, own)[:, 0]
+    return losses, own_log_probs > by_token.scatter_(1, own, -torch.inf).amax(-1)
+
+
 def linear_cross_entropy(
     hidden: Tensor,
     head: Tensor,

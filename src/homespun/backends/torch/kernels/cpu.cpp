@@ -1,8 +1,10 @@
 // Kernels for CPUs. Attention and cross entropy are otherwise half of a small model's step.
 //
-// All sums are float32, and no sum is shared between threads, so results do not depend on the thread count.
+// All sums are float32, and no sum is shared between threads, so a result is the same every time.
 // Softmax works in base 2, where the exponential is cheapest: scores are multiplied by LOG2E first.
 // cpu.py calls the functions that are marked extern "C".
+
+#include <numeric>
 
 #include "cpu_tiles.h"
 
@@ -51,16 +53,18 @@ struct Problem {
     // Both are null unless prefixes are shared. All tensors but grad_k and grad_v then have only the distinct tokens.
     const int32_t* skip;  // for each sequence, how many of its first queries another one computes
     const int64_t* rows;  // for each token, its row in those tensors
+    int32_t together;     // how many query heads one thread takes: 1, or all that share their keys
     int32_t sequences, heads, kv_heads, dim, window, bfloat, threads;
 };
 
-// One head of one sequence. Scores are held as [key][query], so that softmax needs no sum across a vector.
+// `p.together` heads of one sequence. Scores are held as [key][query], so that softmax needs no sum across a vector.
 // Operands are packed as cpu_tiles.h describes. In their shapes, a star marks the axis that is counted in words.
 template <typename T>
-struct Head {
+struct Heads {
     static constexpr int PAIR = PER_WORD<T>;
     const Problem& p;
-    int start, length, first_query, head, kv_head;
+    int start, length, first_query, first_head, kv_head;
+    int head;                   // the one whose queries are being computed
     int dim;                    // p.dim, padded with zeros
     int row_words, row_stride;  // the words that hold p.dim numbers, and those that hold `dim`
     float scale;
@@ -69,13 +73,13 @@ struct Head {
     Buffer rows;           // [QUERIES][dim], on their way out
     alignas(64) float scores[KEYS * QUERIES];
 
-    Head(const Problem& p, int sequence, int head)
+    Heads(const Problem& p, int sequence, int first_head)
         : p(p),
           start(p.starts[sequence]),
           length(p.starts[sequence + 1] - start),
           first_query(p.skip ? p.skip[sequence] : 0),
-          head(head),
-          kv_head(head / (p.heads / p.kv_heads)),
+          first_head(first_head),
+          kv_head(first_head / (p.heads / p.kv_heads)),
           dim(round_up(p.dim, std::max(LANES, 8))),
           row_words(round_up(p.dim, PAIR) / PAIR),
           row_stride(round_up(dim / PAIR, LANES)),
@@ -91,7 +95,7 @@ struct Head {
     T* kv_row(void* tensor, int t) { return static_cast<T*>(tensor) + (row_index(t) * p.kv_heads + kv_head) * p.dim; }
 
     T* kv_grad_row(void* tensor, int t) {
-        return static_cast<T*>(tensor) + (int64_t(start + t) * p.heads + head) * p.dim;
+        return static_cast<T*>(tensor) + (int64_t(start + t) * p.heads + first_head) / p.together * p.dim;
     }
 
     float& log_sum(int t) { return p.log_sums[int64_t(head) * p.starts[p.sequences] + start + t]; }
@@ -130,6 +134,13 @@ struct Head {
         for (int i = 0; i < count; i++) store_row(row(tensor, first + i), &rows[i * dim], gain(i));
     }
 
+    // Call visit(first) with `head` set, for each tile of queries.
+    template <typename Visit>
+    void for_each_query_tile(Visit visit) {
+        for (int first = first_query; first < length; first += QUERIES)
+            for (head = first_head; head < first_head + p.together; head++) visit(first);
+    }
+
     // Call visit(key, count) with `scores` filled, for each tile of keys that the queries from `first` on can see.
     template <typename Visit>
     void for_each_key_tile(int first, Visit visit) {
@@ -162,7 +173,7 @@ struct Head {
         Buffer values = packed_kv<ACROSS_ROWS>(p.v);
         Buffer out(dim * QUERIES);
         float gain = scale * LOG2E;
-        for (int first = first_query; first < length; first += QUERIES) {
+        for_each_query_tile([&](int first) {
             float maxima[QUERIES], sums[QUERIES] = {};
             std::fill_n(maxima, QUERIES, MASKED / 2);  // far above MASKED, so that a masked score weighs 0
             std::fill(out.begin(), out.end(), 0.f);
@@ -172,7 +183,7 @@ struct Head {
             scatter(p.out, first, out, [&](int i) { return 1 / sums[i]; });
             for (int i = 0; i < std::min(QUERIES, length - first); i++)
                 log_sum(first + i) = maxima[i] * gain + std::log2(sums[i]);
-        }
+        });
     }
 
     // Softmax's gradient needs this for each query: the product of its output and that one's gradient.
@@ -183,7 +194,7 @@ struct Head {
         return lane_sum(sum);
     }
 
-    // grad_k and grad_v have a row for each query head. The caller sums each group of them.
+    // grad_k and grad_v have a row for each `p.together` query heads. The caller sums those that share their keys.
     void backward() {
         Buffer values = packed_kv<ALONG_ROWS>(p.v);
         Buffer paired_keys = PAIR == 2 ? packed_kv<ACROSS_ROWS>(p.k) : Buffer();
@@ -200,7 +211,7 @@ struct Head {
         Number* grads = PAIR == 2 ? (Number*)narrowed[1] : (Number*)grad_scores;
         float gain = scale * LOG2E;
 
-        for (int first = first_query; first < length; first += QUERIES) {
+        for_each_query_tile([&](int first) {
             int query_count = std::min(QUERIES, length - first);
             gather<ACROSS_ROWS>(queries, p.q, first);
             gather<ACROSS_ROWS>(grad_rows, p.grad_out, first);
@@ -233,7 +244,7 @@ struct Head {
                 matmul<true, T>(grad_queries.data(), tile_keys, 1, dim, grad_scores, dim, QUERIES, count / PAIR);
             });
             scatter(p.grad_q, first, grad_queries, [&](int) { return scale; });
-        }
+        });
         for (int t = 0; t < length; t++) {
             store_row(kv_grad_row(p.grad_k, t), &grad_keys[t * dim], scale);
             store_row(kv_grad_row(p.grad_v, t), &grad_values[t * dim], 1);
@@ -243,13 +254,18 @@ struct Head {
 
 template <typename T>
 static void attention_heads(const Problem& p) {
+    // The longest sequences come first, so that the threads end together.
+    auto length = [&](int sequence) { return p.starts[sequence + 1] - p.starts[sequence]; };
+    std::vector<int> order(p.sequences);
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(), [&](int a, int b) { return length(a) > length(b); });
 #pragma omp parallel for schedule(dynamic) num_threads(p.threads)
-    for (int item = 0; item < p.sequences * p.heads; item++) {
-        Head<T> head(p, item / p.heads, item % p.heads);
+    for (int item = 0; item < p.sequences * p.heads; item += p.together) {
+        Heads<T> heads(p, order[item / p.heads], item % p.heads);
         if (p.grad_out)
-            head.backward();
+            heads.backward();
         else
-            head.forward();
+            heads.forward();
     }
 }
 
@@ -273,8 +289,8 @@ static void soft_cap(float* logits, float* slopes, int count, float cap) {
 }
 
 template <typename T>
-static void cross_entropy_rows(T* logits, const int64_t* targets, float* losses, int rows, int vocab, float cap,
-                               int threads) {
+static void cross_entropy_rows(T* logits, const int64_t* targets, float* losses, float* hits, int rows, int vocab,
+                               float cap, int threads) {
 #pragma omp parallel num_threads(threads)
     {
         Buffer scratch(round_up(vocab, LANES)), cap_slopes(cap ? scratch.size() : 0);
@@ -282,42 +298,49 @@ static void cross_entropy_rows(T* logits, const int64_t* targets, float* losses,
 #pragma omp for
         for (int r = 0; r < rows; r++) {
             T* row = logits + int64_t(r) * vocab;
-            for (int i = 0; i < vocab; i++) p[i] = to_float(row[i]);
+            for (int i = 0; i < vocab; i += LANES) vector_at(p + i) = widened(row + i, vocab - i);
             if (cap) soft_cap(p, cap_slopes.data(), vocab, cap);
             std::fill(p + vocab, p + scratch.size(), MASKED);
-            float target_logit = p[targets[r]];
 
+            float target_logit = std::exchange(p[targets[r]], MASKED);
             Floats maxima = vector_at(p);
             for (int i = 0; i < vocab; i += LANES) maxima = vector_max(maxima, vector_at(p + i));
-            float maximum = maxima[0];
-            for (int i = 0; i < LANES; i++) maximum = std::max(maximum, maxima[i]);
+            float best_other = maxima[0];
+            for (int i = 0; i < LANES; i++) best_other = std::max(best_other, maxima[i]);
+            float maximum = std::max(best_other, target_logit);
+            p[targets[r]] = target_logit;
 
             Floats sums = {};
             for (int i = 0; i < vocab; i += LANES) {
+                __builtin_prefetch(row + vocab + i);  // the next row
                 Floats power = power_of_two((vector_at(p + i) - maximum) * LOG2E);
                 vector_at(p + i) = power;
                 sums += power;
             }
-            float sum = 0;
-            for (int i = 0; i < LANES; i++) sum += sums[i];
+            float sum = lane_sum(sums);
             losses[r] = maximum - target_logit + std::log(sum);
+            if (hits) {
+                hits[r] = target_logit > best_other && !std::isnan(sum);
+                continue;
+            }
 
             p[targets[r]] -= sum;  // the gradient is the probabilities, less 1 at the target
             if (cap)
                 for (int i = 0; i < vocab; i++) p[i] *= cap_slopes[i];
             float inverse_sum = 1 / sum;
-            for (int i = 0; i < vocab; i++) store(row[i], p[i] * inverse_sum);
+            for (int i = 0; i < vocab; i += LANES) store(row + i, vector_at(p + i) * inverse_sum, vocab - i);
         }
     }
 }
 
 // Each row's loss, under a soft cap unless that is 0. Its logits are replaced by their gradient.
-extern "C" void cross_entropy(void* logits, const int64_t* targets, float* losses, int rows, int vocab, float cap,
-                              int bfloat, int threads) {
+// With `hits` they stay, and that gets a 1 for each row whose target alone has the highest logit.
+extern "C" void cross_entropy(void* logits, const int64_t* targets, float* losses, float* hits, int rows, int vocab,
+                              float cap, int bfloat, int threads) {
     if (bfloat)
-        cross_entropy_rows(static_cast<BFloat*>(logits), targets, losses, rows, vocab, cap, threads);
+        cross_entropy_rows(static_cast<BFloat*>(logits), targets, losses, hits, rows, vocab, cap, threads);
     else
-        cross_entropy_rows(static_cast<float*>(logits), targets, losses, rows, vocab, cap, threads);
+        cross_entropy_rows(static_cast<float*>(logits), targets, losses, hits, rows, vocab, cap, threads);
 }
 
 // A narrow head, its loss and both gradients. Logits would cost more to move than to compute, so each tile is used

@@ -6,10 +6,10 @@ import os
 import subprocess
 import sys
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,11 +55,20 @@ def library(file_name: str = "cpu.cpp", more_flags: tuple[str, ...] = ()) -> Any
 def cross_entropy(logits: Tensor, targets: Tensor, soft_cap: float | None = None) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its gradient by the logits before their soft cap, which overwrites them."""
     logits = logits.contiguous()
-    rows, vocab_size = logits.shape
-    losses = torch.empty(rows, 1)
-    cap = ctypes.c_float(soft_cap or 0)
-    call("cross_entropy", logits, targets.contiguous(), losses, rows, vocab_size, cap, logits.dtype == torch.bfloat16)
-    return losses, logits
+    return _losses(logits, targets, None, soft_cap), logits
+
+
+def score(logits: Tensor, targets: Tensor, soft_cap: float | None) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and a 1 where its target alone has the highest logit."""
+    hits = torch.empty(len(logits))
+    return _losses(logits.contiguous(), targets, hits, soft_cap), hits
+
+
+def _losses(logits: Tensor, targets: Tensor, hits: Tensor | None, soft_cap: float | None) -> Tensor:
+    losses = torch.empty(len(logits), 1)
+    cap = float(soft_cap or 0)
+    call("cross_entropy", logits, targets.contiguous(), losses, hits, *logits.shape, cap, IS_BFLOAT[logits.dtype])
+    return losses
 
 
 def is_narrow(head: Tensor) -> bool:
@@ -135,10 +144,8 @@ class Attention(torch.autograd.Function):
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out = torch.empty_like(q)
         log_sums = torch.empty(q.shape[1], sum(lengths))
-        ctx.starts = torch.from_numpy(np.cumsum((0, *lengths), dtype=np.int32))
-        ctx.window = window or NO_WINDOW
-        ctx.shared = shared
-        problem = _attention_problem(q, k, v, out, log_sums, ctx.starts, ctx.window, shared)
+        ctx.sequences = lengths, window, shared
+        problem = _attention_problem(q, k, v, out, log_sums, lengths, window, shared)
         library().attention(ctypes.byref(problem))
         ctx.save_for_backward(q, k, v, out, log_sums)
         return out
@@ -146,29 +153,31 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
         q, k, v, out, log_sums = ctx.saved_tensors
+        lengths, window, shared = ctx.sequences
         grad = grad.contiguous()
         grad_q = torch.empty_like(q)
-        # The kernel writes a key's gradient once for each query head and sequence, so that no two threads share a sum.
-        grad_k, grad_v = (q.new_empty(log_sums.shape[1], *q.shape[1:]) for _ in range(2))
-        problem = _attention_problem(q, k, v, out, log_sums, ctx.starts, ctx.window, ctx.shared)
+        problem = _attention_problem(q, k, v, out, log_sums, lengths, window, shared)
+        # A key's gradient is written once for each sequence and each thread's heads, so that no two share a sum.
+        writers = problem.heads // problem.together
+        grad_k, grad_v = (q.new_empty(log_sums.shape[1], writers, problem.dim) for _ in range(2))
         problem.grad_out = grad.data_ptr()
         problem.grad_q = grad_q.data_ptr()
         problem.grad_k = grad_k.data_ptr()
         problem.grad_v = grad_v.data_ptr()
         library().attention(ctypes.byref(problem))
         kv_heads = k.shape[1]
-        if kv_heads < q.shape[1]:
+        if kv_heads < writers:
             grad_k = grad_k.unflatten(1, (kv_heads, -1)).sum(2)
             grad_v = grad_v.unflatten(1, (kv_heads, -1)).sum(2)
-        if ctx.shared:
-            grad_k = ctx.shared.sum_repeats(grad_k)
-            grad_v = ctx.shared.sum_repeats(grad_v)
+        if shared:
+            grad_k = shared.sum_repeats(grad_k)
+            grad_v = shared.sum_repeats(grad_v)
         return grad_q, grad_k, grad_v, None, None, None
 
 
 # The fields of `struct Problem` in cpu.cpp, in its order.
 _POINTERS = ("q", "k", "v", "out", "grad_out", "grad_q", "grad_k", "grad_v", "log_sums", "starts", "skip", "rows")
-_INTEGERS = ("sequences", "heads", "kv_heads", "dim", "window", "bfloat", "threads")
+_INTEGERS = ("together", "sequences", "heads", "kv_heads", "dim", "window", "bfloat", "threads")
 
 
 class _Problem(ctypes.Structure):
@@ -181,24 +190,30 @@ def _attention_problem(
     v: Tensor,
     out: Tensor,
     log_sums: Tensor,
-    starts: Tensor,
-    window: int,
+    lengths: tuple[int, ...],
+    window: int | None,
     shared: SharedPrefixes | None,
 ) -> _Problem:
+    heads, kv_heads, threads = q.shape[1], k.shape[1], torch.get_num_threads()
+    # The heads that share keys go together, so that those are packed once, unless that would leave threads idle.
+    work = [length * length for length in lengths]
+    is_enough_work = kv_heads * sum(work) >= 2 * (threads - 1) * max(work, default=0)
+    starts = (ctypes.c_int32 * (len(lengths) + 1))(0, *accumulate(lengths))
     return _Problem(
         q=q.data_ptr(),
         k=k.data_ptr(),
         v=v.data_ptr(),
         out=out.data_ptr(),
         log_sums=log_sums.data_ptr(),
-        starts=starts.data_ptr(),
+        starts=ctypes.cast(starts, ctypes.c_void_p),  # which keeps them alive
         skip=shared.lengths.ctypes.data if shared else None,
         rows=shared.inverse.data_ptr() if shared else None,
-        sequences=len(starts) - 1,
-        heads=q.shape[1],
-        kv_heads=k.shape[1],
+        together=heads // kv_heads if is_enough_work else 1,
+        sequences=len(lengths),
+        heads=heads,
+        kv_heads=kv_heads,
         dim=q.shape[2],
-        window=window,
+        window=window or NO_WINDOW,
         bfloat=q.dtype == torch.bfloat16,
-        threads=torch.get_num_threads(),
+        threads=threads,
     )

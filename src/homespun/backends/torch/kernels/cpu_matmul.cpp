@@ -84,19 +84,32 @@ struct Target {
     float alpha, beta;
 };
 
-// The rows of `a` times a panel of `b`, which is packed.
+// Asks for these rows of `x`, whose column stride is 1, to be brought to the cache.
+template <typename T>
+INLINE void prefetch_rows(const Matrix& x, int first, int end) {
+    for (int64_t row = first; row < std::min(end, x.rows); row++)
+        for (int i = 0; i < x.columns; i += 64 / sizeof(T)) __builtin_prefetch((T*)x.data + row * x.row_stride + i, 0, 2);
+}
+
+// The rows of `a` times a panel of `b`, which is packed. Meanwhile `next`, the next panel's source, is prefetched.
 template <typename T, int ROWS, int VECTORS>
-static void multiply_panel(Target target, const float* a, int64_t a_row, const float* b, int words) {
+static void multiply_panel(Target target, const float* a, int64_t a_row, const float* b, int words, Matrix next) {
     constexpr int WIDTH = VECTORS * LANES;
+    if (next.column_stride != 1) next = transposed(next);
+    int next_per_tile = next.rows * ROWS / target.out.rows + 1;
     alignas(64) float tile[ROWS * WIDTH];
     auto run = [&](auto* data) {
         const auto [out, earlier, alpha, beta] = target;
-        for (int done = 0; done < out.rows; done += ROWS) {
+        for (int done = 0, fetched = 0; done < out.rows; done += ROWS, fetched += next_per_tile) {
             int first = std::max(std::min(done, out.rows - ROWS), 0);  // the last tile overlaps the one before it
             int end = std::min(done + ROWS, out.rows);
+            prefetch_rows<T>(next, fetched, fetched + next_per_tile);
             for (int m = done; m < end; m++)
-                for (int n = 0; n < WIDTH; n += 64 / sizeof *data) __builtin_prefetch(data + m * out.row_stride + n, 1);
-            matmul_tile<ROWS, VECTORS, false, T>(tile, a + first * a_row, a_row, 1, b, WIDTH, words);
+                for (int n = 0; n < WIDTH; n += LANES) {
+                    __builtin_prefetch(data + m * out.row_stride + n);
+                    if (earlier) __builtin_prefetch(earlier + m * WIDTH + n);
+                }
+            matmul_tile<ROWS, VECTORS, false, T, true>(tile, a + first * a_row, a_row, 1, b, WIDTH, words);
             for (int m = done; m < end; m++) {
                 auto* row = data + m * out.row_stride;
 #pragma GCC unroll 4
@@ -135,10 +148,11 @@ static void multiply_block(const Product& p, Range rows, Range columns) {
             const float* earlier = depth.first ? sums : nullptr;
             Target target{{sums, width, 1, rows.count, width}, earlier, 1, 0};
             if (depth.first + depth.count == p.a.columns) target = {part(p.out, rows, panel), earlier, p.alpha, p.beta};
+            Matrix next = part(p.b, depth, {panel.first + width, std::clamp(columns.count - done - width, 0, width)});
             if (width == PANEL)
-                multiply_panel<T, TILE_ROWS, TILE_VECTORS>(target, a, a_row, scratch->b, words);
+                multiply_panel<T, TILE_ROWS, TILE_VECTORS>(target, a, a_row, scratch->b, words, next);
             else
-                multiply_panel<T, NARROW_ROWS, 1>(target, a, a_row, scratch->b, words);
+                multiply_panel<T, NARROW_ROWS, 1>(target, a, a_row, scratch->b, words, next);
         }
     });
 }

@@ -102,12 +102,14 @@ static void pack(float* to, int stride, Row row, int rows, int columns) {
 
 // c[m][n] = sum over k of a[m * a_row + k * a_step] * b[k][n], for ROWS rows and VECTORS vectors of columns.
 // `a` and `b` are words of type T. With ADD, the sum is added to c. The rows of b and c are `width` apart.
-template <int ROWS, int VECTORS, bool ADD, typename T>
+// PREFETCH asks for the rows of `a` that follow, a line at a time.
+template <int ROWS, int VECTORS, bool ADD, typename T, bool PREFETCH = false>
 static inline void matmul_tile(float* c, const float* a, int64_t a_row, int a_step, const float* b, int width,
                                int depth) {
     Floats sum[ROWS][VECTORS] = {};
 #pragma GCC unroll 2
     for (int k = 0; k < depth; k++, a += a_step, b += width) {
+        if (PREFETCH) __builtin_prefetch(a + (ROWS + k % (ROWS <= 8 ? 8 : 16)) * a_row);
         Floats row[VECTORS];
 #pragma GCC unroll 4
         for (int n = 0; n < VECTORS; n++) row[n] = load_once(b + n * LANES);
