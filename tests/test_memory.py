@@ -281,7 +281,7 @@ def test_a_validation_that_cannot_fit_fails_before_the_first_step(monkeypatch):
 @pytest.mark.parametrize(("device", "limit"), [("cpu", 450_000_000), ("mlx:cpu", 270_000_000)])
 def test_a_real_process_stays_under_its_limit(device, limit):
     settings = TINY | {"layers": 8, "width": 128, "mlp_width": 1024, "seq_len": 512, "batch_size": 2, "steps": 2}
-    settings |= {"device": device, "optimizer": "adamw"}
+    settings |= {"device": device, "optimizer": "adamw", "precision": "float32"}
     train("unlimited", **settings)  # this also compiles the CPU kernels, so that the compiler is not measured below
 
     command = [sys.executable, "-m", "homespun", "train", *flags(**settings, name="limited", memory_limit=limit)]

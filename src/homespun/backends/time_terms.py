@@ -43,7 +43,7 @@ def seconds(cost: Cost, device: Device, roofline: Roofline) -> float:
 def max_loss_chunk(config: ModelConfig, device: Device) -> int:
     """A longer chunk reads the head less often, until its logits outgrow a CPU's cache or take up a GPU's memory."""
     if device.kind == "cpu":  # tuned
-        return 512 if config.width >= 256 and config.vocab_size <= 2**14 else 256
+        return 512 if config.vocab_size <= 2**14 else 256
     # These keep a chunk to 2**27 logits, for vocabularies of up to 2**17 tokens.
     if config.vocab_size <= 2**15:
         return 4096

@@ -3,6 +3,7 @@
 The memory and the time here are those of a CPU and of MPS. cuda_costs.py replaces them for an NVIDIA GPU.
 """
 
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -25,6 +26,7 @@ MPS_RUNTIME = 600 * MB
 COMPILER = 160 * MB  # torch.compile, once it is loaded into the process
 FSDP = 300 * MB  # its imports, and the gaps that its buffers leave in the heap
 ONEDNN_KERNELS = 90 * MB  # its cache of them, which a mixture fills: each expert's count of rows is a new shape
+THREAD_SCRATCH = 7 * MB  # the most that kernels/cpu_matmul.cpp packs. CPU_RUNTIME has that of two threads
 CPU_SLACK = 1.25  # CPU tensors come from glibc's allocator, which leaves the widest gaps
 UNEVEN_SLACK = 0.15  # and more of them, when micro-batches differ in size
 BY_LAYER_SLACK = 1.15  # in place of CPU_SLACK, under kernels/allocator.py
@@ -32,7 +34,10 @@ BY_LAYER_SLACK = 1.15  # in place of CPU_SLACK, under kernels/allocator.py
 UPDATE_COPIES = {"muon": 7, "shampoo": 20}
 
 GATHER_LAUNCH_SECONDS = 1.5e-4  # an estimate for the fifteen operators that `mix` adds to a layer
-NARROW_WIDTH = 256
+NARROW_WIDTH = 128
+# On a CPU, a model up to this wide needs this many tokens in a micro-batch to outweigh Python's time. Both are tuned.
+SMALL_WIDTH = 512
+SMALL_MICRO_BATCH_TOKENS = 2048
 FLEX_ATTENTION_TILE = 128
 VARLEN_HEAD_DIM_MULTIPLE = 8
 GPU_IMAGE_PATCHES = 8192  # a group of images that is large enough to keep a GPU busy
@@ -72,13 +77,17 @@ class TorchCosts:
         config = workload.model_spec.config
         kind = self.device.kind
         compile_may_pay = True
-        if kind == "cpu" and workload.model_spec.lora:  # no gain could be measured
+        # No gain could be measured for adapters, nor over our C++ kernels, which are built on Linux.
+        if kind == "cpu" and (workload.model_spec.lora or sys.platform == "linux"):
             compile_may_pay = False
         if kind == "metal" and workload.lengths:  # MPS would keep a graph for every shape of micro-batch
             compile_may_pay = False
         groups_images = workload.patches is not None and kind != "cpu"  # one image already keeps a CPU busy
+        micro_batch_tokens = time_terms.max_micro_batch_tokens(self.device)
+        if kind == "cpu" and config.width <= SMALL_WIDTH:
+            micro_batch_tokens = max(micro_batch_tokens, SMALL_MICRO_BATCH_TOKENS)
         return ExecutionOptions(
-            max_micro_batch_tokens=time_terms.max_micro_batch_tokens(self.device),
+            max_micro_batch_tokens=micro_batch_tokens,
             max_loss_chunk=time_terms.max_loss_chunk(config, self.device),
             can_compile=not config.library and "compile" not in self.device.disabled,
             compile_may_pay=compile_may_pay,
@@ -131,6 +140,8 @@ class TorchCosts:
         framework = CPU_RUNTIME if self.device.kind == "cpu" else MPS_RUNTIME
         if self.device.kind == "cpu" and self.device.half and any(layer.experts for layer in model_spec.config.layers):
             framework += ONEDNN_KERNELS
+        if self.device.kind == "cpu" and self.device.half:
+            framework += THREAD_SCRATCH * max(self.device.threads - 2, 0)
         return memory_terms.host_runtime(framework, model_spec, self.device)
 
     def training_runtime(self, execution: ExecutionConfig, tensor_bytes: int) -> int:
@@ -180,9 +191,13 @@ class TorchCosts:
         return loss
 
     def _scratch_by_layer(self, workload: Workload, execution: ExecutionConfig, layer: LayerShape) -> float:
-        """How this device differs from `backward_scratch`. Our C++ kernel dequantizes with no temporaries."""
+        """How this device differs from `backward_scratch`.
+
+        Our C++ kernel dequantizes with no temporaries, but a joined matrix is up to twice the largest.
+        """
         has_kernel = self.device.kind == "cpu" and "cpu_kernels" not in self.device.disabled and layer.bits in (4, 8)
-        unpacking = (2 + FLOAT32) * layer.largest_matrix if has_kernel and not layer.trains_weights else 0
+        saved_per_weight = 2 + FLOAT32 - itemsize_of(execution.precision)
+        unpacking = saved_per_weight * layer.largest_matrix if has_kernel and not layer.trains_weights else 0
         return self._delta_scratch(workload, execution, layer) - unpacking
 
     def _delta_scratch(self, workload: Workload, execution: ExecutionConfig, layer: LayerShape) -> float:

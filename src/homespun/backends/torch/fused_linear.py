@@ -93,7 +93,9 @@ def _forward(x: Tensor, maps: LinearMaps, narrowed: NarrowedAdapters) -> tuple[T
 def _narrowed_adapters(maps: LinearMaps, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """One adapter for all the maps: A is (maps * rank, inputs), and B is block diagonal, (outputs, maps * rank)."""
     a, b = _stacked(dtype, maps.lora_A, maps.lora_B)
-    if len(maps.lora_B) > 1:
+    if len(maps.lora_B) > 1 and b.is_cpu:
+        b = torch.block_diag(*b.split(_heights(maps.lora_B)))
+    elif len(maps.lora_B) > 1:  # in one launch
         b = (b[:, None] * _row_owners(_heights(maps.lora_B), b.device, dtype)).flatten(1)
     return a, b
 

@@ -10,7 +10,7 @@
 constexpr int TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES;  // a tile's sums fill 24 of the 32 registers
 constexpr int NARROW_ROWS = 2 * TILE_ROWS;                  // of a tile that is one vector wide, as for an adapter
 // A thread's share is computed a block at a time. The depth is in words. All three are tuned.
-constexpr int BLOCK_ROWS = 1056, BLOCK_COLUMNS = 1024, BLOCK_DEPTH = 512;
+constexpr int BLOCK_ROWS = 1056, BLOCK_COLUMNS = 512, BLOCK_DEPTH = 1024;
 constexpr int A_STRIDE = BLOCK_DEPTH + LANES;  // not a power of two, so that rows do not compete for the cache's sets
 constexpr int PACKING_COST = 16;               // packing a number takes as long as multiplying it this many times
 constexpr int64_t MIN_SHARED_PRODUCTS = 1 << 21;
