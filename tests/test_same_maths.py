@@ -59,7 +59,7 @@ def test_trains_without_a_compiler(device, tmp_path):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_follows_float32(device, precision):
-    train("full", **HEADS_OF_64)
+    train("full", **HEADS_OF_64, precision="float32")
     train("half", **HEADS_OF_64, device=device, precision=precision)
     assert 0 < gap("full", "half") < 2e-2
 

@@ -74,7 +74,8 @@ static void pack_operand(float* to, int stride, Matrix x) {
 // Whether the rows of `a` are whole words already.
 template <typename T>
 static bool is_packed(const Matrix& a) {
-    return a.column_stride == 1 && a.columns % PER_WORD<T> == 0 && a.row_stride % PER_WORD<T> == 0;
+    bool fills_words = sizeof(T) * PER_WORD<T> == 4;
+    return fills_words && a.column_stride == 1 && a.columns % PER_WORD<T> == 0 && a.row_stride % PER_WORD<T> == 0;
 }
 
 // Where a panel's products go: out = alpha * (product + earlier) + beta * out.
