@@ -12,7 +12,7 @@
 
 The last two run on any device. They are the fallback of every faster kernel, and what it is tested against.
 Gated delta layers have files of their own: cpu_delta.py and .cpp, fla_delta.py, and plain_delta.py with causal_conv.py.
-To add a kernel, write it in cpu.cpp or triton_kernels.py, wrap it in cpu.py or gpu.py, and add a branch below.
+To add a kernel, write it in a .cpp file or triton_kernels.py, wrap it in the file beside, and add a branch below.
 On the meta device the choices are those of an NVIDIA GPU, so that its work can be counted without one.
 """
 
@@ -60,7 +60,8 @@ def _has_cpu_library(source: str, x: Tensor) -> bool:
     """Whether the kernels of this file compute on `x`. The compiler cannot see into them, and writes its own."""
     if not x.is_cpu or x.dtype not in cpu.IS_BFLOAT or torch.compiler.is_compiling():
         return False
-    return fast_paths.enabled("cpu_kernels") and library(source) is not None
+    # Where there is no compiler, only the first library is tried, and says so.
+    return fast_paths.enabled("cpu_kernels") and library() is not None and library(source) is not None
 
 
 def _has_cpu_rows(x: Tensor) -> bool:

@@ -237,9 +237,12 @@ struct Heads {
                     for (int i = 0; i < QUERIES; i += LANES)
                         store_rows<T>(grad_scores, j, i, grad_of_score(j, i), grad_of_score(j + 1, i));
 
-                int depth = round_up(query_count, PAIR) / PAIR, stride = QUERIES / PAIR;
-                matmul<true, T>(&grad_values[key * dim], (float*)weights, stride, 1, grad_rows.data(), count, dim, depth);
-                matmul<true, T>(&grad_keys[key * dim], (float*)grads, stride, 1, queries.data(), count, dim, depth);
+                auto add_to_keys = [&](Buffer& sum, Number* tile, Buffer& by_query) {
+                    int depth = round_up(query_count, PAIR) / PAIR;
+                    matmul<true, T>(&sum[key * dim], (float*)tile, QUERIES / PAIR, 1, &by_query[0], count, dim, depth);
+                };
+                add_to_keys(grad_values, weights, grad_rows);
+                add_to_keys(grad_keys, grads, queries);
                 const float* tile_keys = &key_rows[key / PAIR * dim];
                 matmul<true, T>(grad_queries.data(), tile_keys, 1, dim, grad_scores, dim, QUERIES, count / PAIR);
             });

@@ -1,4 +1,4 @@
-// Matrix products for AMD's processors with AVX-512, in float32 and bfloat16.
+// Matrix products in float32 and bfloat16, tuned for AMD's processors with AVX-512. cpu_matmul.py calls them.
 //
 // Unlike PyTorch's libraries this sets nothing up for a new shape, reads transposed operands where they lie, and adds
 // a product of bfloat16 to float32 gradients in place. Each sum is taken in one order, whatever the thread count.
@@ -89,7 +89,8 @@ struct Target {
 template <typename T>
 INLINE void prefetch_rows(const Matrix& x, int first, int end) {
     for (int64_t row = first; row < std::min(end, x.rows); row++)
-        for (int i = 0; i < x.columns; i += 64 / sizeof(T)) __builtin_prefetch((T*)x.data + row * x.row_stride + i, 0, 2);
+        for (int i = 0; i < x.columns; i += 64 / sizeof(T))
+            __builtin_prefetch((T*)x.data + row * x.row_stride + i, 0, 2);
 }
 
 // The rows of `a` times a panel of `b`, which is packed. Meanwhile `next`, the next panel's source, is prefetched.
@@ -128,9 +129,9 @@ static void multiply_panel(Target target, const float* a, int64_t a_row, const f
     target.out.bfloat ? run((BFloat*)target.out.data) : run((float*)target.out.data);
 }
 
+// For each part of the depth, `a` is packed if need be, and then multiplied by one panel of `b` after the other.
 template <typename T>
-static void multiply_block(const Product& p, Range rows, Range columns) {
-    static thread_local std::unique_ptr<Scratch> scratch(new Scratch);
+static void multiply_block(const Product& p, Range rows, Range columns, Scratch* scratch) {
     for_each_block({0, p.a.columns}, BLOCK_DEPTH * PER_WORD<T>, LANES * PER_WORD<T>, [&](Range depth) {
         const float* a = scratch->a;
         int64_t a_row = A_STRIDE;
@@ -145,6 +146,7 @@ static void multiply_block(const Product& p, Range rows, Range columns) {
             width = columns.count - done > PANEL / 2 ? PANEL : LANES;
             Range panel{columns.first + done, std::min(width, columns.count - done)};
             pack_operand<T, TRANSPOSED>(scratch->b, width, transposed(part(p.b, depth, panel)));
+            // All parts of the depth but the last leave their sums in the scratch.
             float* sums = scratch->sums + done * rows.count;
             const float* earlier = depth.first ? sums : nullptr;
             Target target{{sums, width, 1, rows.count, width}, earlier, 1, 0};
@@ -182,12 +184,12 @@ extern "C" void matmul_stack(Matrix out, Matrix a, Matrix b, float alpha, float 
     for (int item = 0; item < count * shares; item++) {
         int index = item / shares, share = item % shares;
         Product p{moved(out, index * out_stride), moved(a, index * a_stride), moved(b, index * b_stride), alpha, beta};
+        static thread_local std::unique_ptr<Scratch> scratch(new Scratch);
+        auto multiply = a.bfloat ? multiply_block<BFloat> : multiply_block<float>;
         Range own_rows = share_of({0, out.rows}, share / across, down, TILE_ROWS);
         Range own_columns = share_of({0, out.columns}, share % across, across, PANEL);
         for_each_block(own_columns, BLOCK_COLUMNS, PANEL, [&](Range columns) {
-            for_each_block(own_rows, BLOCK_ROWS, TILE_ROWS, [&](Range rows) {
-                a.bfloat ? multiply_block<BFloat>(p, rows, columns) : multiply_block<float>(p, rows, columns);
-            });
+            for_each_block(own_rows, BLOCK_ROWS, TILE_ROWS, [&](Range rows) { multiply(p, rows, columns, &*scratch); });
         });
     }
 }

@@ -22,7 +22,9 @@ SUITS_PROCESSOR = _is_amd_with_bfloat16()
 
 def multiplies(a: Tensor, b: Tensor) -> bool:
     """Whether `matmul` takes these matrices, or stacks of them."""
-    return SUITS_PROCESSOR and a.dtype == b.dtype and a.ndim == b.ndim and a.numel() > 0 and b.numel() > 0
+    if not SUITS_PROCESSOR or a.dtype != b.dtype or a.numel() == 0 or b.numel() == 0:
+        return False
+    return a.ndim == b.ndim == 2 or (a.ndim == b.ndim == 3 and len(a) == len(b))
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

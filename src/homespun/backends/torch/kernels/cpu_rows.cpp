@@ -1,10 +1,11 @@
 // Kernels that treat each token's row by itself. PyTorch would take several passes over the memory for each.
 //
 // They compute in float32, and read and write either type. cpu_rows.py calls them.
+// `firstprivate` lets the compiler keep the fields of each Matrix in registers.
 
 #include "cpu_vectors.h"
 
-static bool is_worth_sharing(const Matrix& x) { return int64_t(x.rows) * x.columns >= MIN_SHARED; }
+static bool is_large(const Matrix& x) { return int64_t(x.rows) * x.columns >= MIN_SHARED; }
 
 // ---- RMSNorm
 
@@ -16,7 +17,7 @@ INLINE float inverse_rms(const Matrix& x, int row, float eps) {
 
 // `weight` has one row.
 extern "C" void rms_norm(Matrix x, Matrix weight, Matrix out, float eps, int threads) {
-#pragma omp parallel for num_threads(threads) if (is_worth_sharing(x)) firstprivate(x, weight, out)
+#pragma omp parallel for num_threads(threads) if (is_large(x)) firstprivate(x, weight, out)
     for (int r = 0; r < x.rows; r++) {
         float gain = inverse_rms(x, r, eps);
         for (int i = 0; i < x.columns; i += LANES) out.store(r, i, x.load(r, i) * gain * weight.load(0, i));
@@ -26,7 +27,7 @@ extern "C" void rms_norm(Matrix x, Matrix weight, Matrix out, float eps, int thr
 // Each `group` rows add their share of the weight's gradient to a row of `grad_weights`, unless that has no rows.
 extern "C" void rms_norm_backward(Matrix x, Matrix weight, Matrix grad, Matrix grad_x, Matrix grad_weights, int group,
                                   float eps, int threads) {
-#pragma omp parallel for num_threads(threads) if (is_worth_sharing(x)) firstprivate(x, weight, grad, grad_x, grad_weights)
+#pragma omp parallel for num_threads(threads) if (is_large(x)) firstprivate(x, weight, grad, grad_x, grad_weights)
     for (int first = 0; first < x.rows; first += group) {
         int share = first / group;
         for (int r = first; r < std::min(first + group, x.rows); r++) {
@@ -48,7 +49,7 @@ extern "C" void rms_norm_backward(Matrix x, Matrix weight, Matrix grad, Matrix g
 
 // out = activation(gate) * up.
 extern "C" void glu(Matrix gate, Matrix up, Matrix out, float linear, float cubic, int threads) {
-#pragma omp parallel for num_threads(threads) if (is_worth_sharing(out)) firstprivate(gate, up, out)
+#pragma omp parallel for num_threads(threads) if (is_large(out)) firstprivate(gate, up, out)
     for (int r = 0; r < out.rows; r++)
         for (int i = 0; i < out.columns; i += LANES) {
             Floats x = gate.load(r, i);
@@ -58,7 +59,7 @@ extern "C" void glu(Matrix gate, Matrix up, Matrix out, float linear, float cubi
 
 extern "C" void glu_backward(Matrix gate, Matrix up, Matrix grad, Matrix grad_gate, Matrix grad_up, float linear,
                              float cubic, int threads) {
-#pragma omp parallel for num_threads(threads) if (is_worth_sharing(grad)) firstprivate(gate, up, grad, grad_gate, grad_up)
+#pragma omp parallel for num_threads(threads) if (is_large(grad)) firstprivate(gate, up, grad, grad_gate, grad_up)
     for (int r = 0; r < grad.rows; r++)
         for (int i = 0; i < grad.columns; i += LANES) {
             Floats x = gate.load(r, i), g = grad.load(r, i);
@@ -75,7 +76,7 @@ extern "C" void glu_backward(Matrix gate, Matrix up, Matrix grad, Matrix grad_ga
 // half of `sin` is negated already. The backward pass turns the other way, with a `direction` of -1.
 extern "C" void rope(Matrix x, Matrix cos, Matrix sin, Matrix out, float direction, int threads) {
     int dim = cos.columns, half = dim / 2;
-#pragma omp parallel for num_threads(threads) if (is_worth_sharing(out)) firstprivate(x, cos, sin, out)
+#pragma omp parallel for num_threads(threads) if (is_large(out)) firstprivate(x, cos, sin, out)
     for (int r = 0; r < out.rows; r++)
         for (int i = 0, j = half; i < half; i += LANES, j += LANES) {
             int count = half - i;

@@ -78,14 +78,15 @@ static inline void store(BFloat& to, float x) {
     to = x != x ? QUIET_NAN : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
 
-// `widened` reads `count` numbers as float32, followed by zeros, and `store` writes that many. A count may exceed LANES.
+// `widened` reads `count` numbers as float32, followed by zeros, and `store` writes that many. LANES is the most.
 #ifdef __AVX512BF16__
-// AMD's processors do not prefetch for masked accesses, so whole vectors go without a mask.
+// Whole vectors go without a mask, which on AMD's processors is twice as fast outside the cache.
 INLINE Floats widened(const float* from, int count = LANES) {
     return count >= LANES ? _mm512_loadu_ps(from) : _mm512_maskz_loadu_ps((1 << count) - 1, from);
 }
 INLINE Floats widened(const BFloat* from, int count = LANES) {
-    __m256i halves = count >= LANES ? _mm256_loadu_si256((__m256i*)from) : _mm256_maskz_loadu_epi16((1 << count) - 1, from);
+    __m256i halves =
+        count >= LANES ? _mm256_loadu_si256((__m256i*)from) : _mm256_maskz_loadu_epi16((1 << count) - 1, from);
     return (Floats)((Words)_mm512_cvtepu16_epi32(halves) << 16);
 }
 
