@@ -49,6 +49,12 @@ def small_pieces(request, monkeypatch):
         monkeypatch.setattr(stacking, "GPU_STACK_BYTES", 2**19)
 
 
+@pytest.fixture(autouse=True)
+def separate_products(monkeypatch):
+    """Only the resident engine would join its matrices, in the copy that narrows them, and so round differently."""
+    monkeypatch.setattr(linear, "FUSING_DEVICES", ("cuda", "meta"))
+
+
 def family(name):
     model_type, features = MODELS[name]
     return ModelSpec(read_model_config({"model_type": model_type} | SIZES | features))
