@@ -141,7 +141,7 @@ def test_the_other_ways_to_run_work_on_a_streamed_model(monkeypatch):
     assert tune("early", **settings | {"steps": 20, "eval_every": 1}, patience=1, min_delta=10).steps == 2
     assert tune("timed", **settings | {"steps": None}, minutes=0.002).val_loss > 0
     tune("profiled", **settings | {"steps": 1}, profile=True)
-    assert "mm" in Path("runs/profiled/profile/table.txt").read_text()
+    assert "Linear" in Path("runs/profiled/profile/table.txt").read_text()
 
 
 def test_waiting_for_the_disk_is_a_phase_of_its_own(cli, monkeypatch):
