@@ -25,6 +25,7 @@ MODEL_KEYS = {
     "model.misc.mlp_bias": "mlp_bias",
     "model.misc.tie_word_embeddings": "tie_embeddings",
 }
+MODEL_DEFAULTS = {"heads": 8, "tie_embeddings": True}  # for a file that leaves them out
 OPTIMIZERS = {
     "adam": "adam",
     "adamw": "adamw",
@@ -89,7 +90,8 @@ def translate_model(config: Translation) -> None:
     for key, setting in MODEL_KEYS.items():
         if not key.startswith("model.misc."):  # The others are numbers. An error should name them as the file does.
             config.positive(key)
-        config.copy(key, setting)
+        config.copy(key, setting, MODEL_DEFAULTS.get(setting))
+    config.settings["init"] = "random"  # from which the file's rates were chosen
 
     rope_factor = config.get("model.rope.scaling.factor") or config.get("model.rope.scaling")
     if rope_factor:

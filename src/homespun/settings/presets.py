@@ -20,16 +20,19 @@ class Preset(NamedTuple):
     vocab_size: int
     seq_len: int
     min_step_tokens: int  # a longer run takes larger steps
+    tied: bool = True  # the bigram init needs a head of its own, and pays most in the short runs of small models
 
 
 PRESETS = {
-    "2m": Preset(4, 128, 256, 8, 8, 8192, 256, 2**11),
-    "10m": Preset(6, 320, 896, 5, 5, 8192, 512, 2**13),
+    "2m": Preset(4, 128, 256, 2, 2, 8192, 256, 2**11, tied=False),
+    "10m": Preset(6, 320, 896, 5, 5, 8192, 512, 2**13, tied=False),
     "30m": Preset(8, 512, 1408, 8, 8, 8192, 512, 2**14),
     "124m": Preset(16, 768, 2048, 12, 4, 32768, 1024, 2**17),
     "350m": Preset(28, 1024, 2816, 16, 4, 32768, 2048, 2**18),
     "1b": Preset(20, 2048, 5632, 16, 8, 32768, 2048, 2**19),
 }
+# `2m` was released with this many heads, and has them wherever a setting such as `kv_heads` may count on that.
+RELEASED_2M_HEADS = 8
 DEMO = {"vocab_size": 2048, "seq_len": 128, "batch_size": 16}
 
 BASE_WIDTH = 128
@@ -38,6 +41,8 @@ LEARNING_RATES = {"muon": 8e-3, "shampoo": 6e-3, "adamw": 3e-3, "adam": 3e-3, "l
 WIDTH_EXPONENT = 0.75  # the rate of a wider model falls with this power of its width
 WEIGHT_DECAYS = {"muon": 0.1, "shampoo": 0.1, "adamw": 0.1, "adam": 0.0, "lion": 0.5, "sgd": 0.0}
 
+# With Muon. An embedding that starts from the bigram counts has less to learn, and more to lose.
+EMBEDDING_LR_RATIOS = {"random": 2.0, "bigram": 0.5}
 # Muon's decays for a run of a million tokens, and for one of a hundred million or more.
 MUON_DECAYS = {"momentum": (0.85, 0.95), "beta1": (0.6, 0.9), "beta2": (0.997, 0.95)}
 # The defaults that change with a run's length in tokens.
@@ -59,6 +64,10 @@ def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dic
     preset = PRESETS[settings.model.lower()]
     width = settings.width or preset.width
     heads = settings.heads or preset.heads
+    if preset is PRESETS["2m"] and not settings.heads and (settings.width or settings.kv_heads or settings.head_dim):
+        heads = RELEASED_2M_HEADS
+    is_tied = preset.tied and settings.init != "bigram" if settings.tie_embeddings is None else settings.tie_embeddings
+    init = settings.init or ("random" if is_tied else "bigram")
     seq_len = settings.seq_len or preset.seq_len
     optimizer = settings.optimizer or "muon"
     keeps_grouped_heads = preset.kv_heads < preset.heads and heads % preset.kv_heads == 0
@@ -76,7 +85,8 @@ def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dic
         "mlp_width": round_up(preset.mlp_width * width // preset.width, 32),
         "heads": heads,
         "kv_heads": preset.kv_heads if keeps_grouped_heads else heads,
-        "tie_embeddings": True,
+        "tie_embeddings": is_tied,
+        "init": init,
         "attention_bias": False,
         "mlp_bias": False,
         "rope_theta": 10_000.0,
@@ -92,6 +102,7 @@ def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dic
     }
     if optimizer == "muon":
         defaults |= _muon_defaults(tokens or (settings.steps or math.inf) * batch_size * seq_len)
+        defaults["embedding_lr_ratio"] = EMBEDDING_LR_RATIOS[init]
     return defaults
 
 
@@ -99,8 +110,10 @@ def scratch_defaults(settings: Settings, width: int, context: int, tokens: float
     """For pretraining another architecture: the defaults of the preset that is nearest in width."""
     nearest = min(PRESETS, key=lambda name: abs(PRESETS[name].width - width))
     seq_len = settings.seq_len or min(PRESETS[nearest].seq_len, context)
-    defaults = pretraining_defaults(settings.replace(model=nearest, width=width, seq_len=seq_len), tokens)
-    return {key: value for key, value in defaults.items() if key not in ARCHITECTURE_SETTINGS}
+    as_preset = settings.replace(model=nearest, width=width, seq_len=seq_len, init="random")
+    return {
+        key: value for key, value in pretraining_defaults(as_preset, tokens).items() if key not in ARCHITECTURE_SETTINGS
+    }
 
 
 def finetuning_lr(method: str, optimizer: str | None, scale: float = 1.0) -> float:
@@ -137,7 +150,7 @@ def finetuning_batch_size(steps_per_epoch: int, batch_size: int) -> int:
 def _muon_defaults(tokens: float) -> dict[str, float]:
     """Early on the gradient turns quickly, so a short run wants little momentum, and a long memory of rare tokens."""
     length = min(max(math.log10(tokens / 1e6) / 2, 0), 1)  # 0 at a million tokens, and 1 at a hundred million
-    defaults = {"embedding_lr_ratio": 2.0}
+    defaults = {}
     for key, (short, long) in MUON_DECAYS.items():
         # A decay's memory lasts 1 / (1 - decay) steps, and that is what is interpolated, geometrically.
         defaults[key] = round(1 - (1 - short) ** (1 - length) * (1 - long) ** length, 3)

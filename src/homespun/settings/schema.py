@@ -96,6 +96,7 @@ _FIRST_IN_SECTION = {
 
 # The value is one of a few words, in any letter case.
 _CASE_INSENSITIVE = (
+    "init",
     "rope_scaling",
     "method",
     "objective",
@@ -150,6 +151,10 @@ class Settings(BaseModel):
     )
     from_scratch: bool = setting(
         False, "Pretrain the model's architecture from random weights. The model may then be just a config.json."
+    )
+    init: Literal["random", "bigram"] | None = derived(
+        "A preset's initial weights: random, or bigram, which fits the embedding and the output head to the data's "
+        "bigram counts. The default is bigram, unless the two are tied."
     )
     layers: int | None = derived("The number of decoder layers.", gt=0)
     width: int | None = derived("The hidden size, which is the width of the residual stream.", gt=0)
@@ -338,7 +343,8 @@ class Settings(BaseModel):
     lr: float | None = derived("The peak learning rate. Muon and Shampoo take it on the same scale as AdamW.", gt=0)
     embedding_lr_ratio: float = setting(
         1.0,
-        "The learning rate of the embedding and the output head, as a multiple of lr. Pretraining with Muon uses 2.",
+        "The learning rate of the embedding and the output head, as a multiple of lr. "
+        "Pretraining with Muon uses 2, or 0.5 after the bigram init.",
         gt=0,
     )
     lr_sweep: PositiveNumbers = setting(

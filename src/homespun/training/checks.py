@@ -31,6 +31,8 @@ def check_config(settings: Settings, config: RunConfig) -> None:
     if not any(is_remote(entry) for entry in config.data):
         refuse_unused(settings, ["hub_tokens"], "data names no hub dataset")
 
+    if config.init == "bigram" and config.tie_embeddings:
+        raise InputError("init bigram needs an output head of its own, and tie_embeddings is on. Keep one of the two.")
     if config.patience and config.eval_every == 0:
         raise InputError("patience needs validations, and eval_every is 0. Set --eval-every to a number of steps.")
     if config.mix and len(config.mix) != len(config.data):

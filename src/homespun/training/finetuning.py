@@ -87,6 +87,7 @@ def _stored_bits(base: Pretrained) -> int | None:
 def _check_method(settings: Settings, method: str, stored_bits: int | None) -> None:
     fixed = (*ARCHITECTURE_SETTINGS, "tokenizer", "vocab_size", "special_tokens")
     refuse_unused(settings, fixed, f"{settings.model} has its own architecture and tokenizer")
+    refuse_unused(settings, ["init"], f"{settings.model} has its own weights. To start afresh, pass --from-scratch")
     if method == "full":
         refuse_unused(settings, (*LORA_SETTINGS, "quant_bits"), "method is full")
     elif settings.optimizer in FOR_MATRICES or settings.weight_storage != "float32":

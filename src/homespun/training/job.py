@@ -26,6 +26,7 @@ from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS
 from homespun.storage.safetensors_io import Array
 from homespun.teaching.suitability import refuse_images, require_readable, require_same_tokens
+from homespun.training.bigram_start import bigram_tensors
 from homespun.training.datasets import Datasets, load_datasets
 from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
@@ -86,6 +87,11 @@ class Job:
             loaded.add(name)
             yield name, array
             del array  # before the next one is read
+        if self.config.init == "bigram" and not saved:
+            for name, array in bigram_tensors(model_spec, self.train, self.config.seed):
+                loaded.add(name)
+                yield name, array
+                del array
         for name in model_spec.tensors:
             if name not in loaded:
                 yield name, model_spec.initial(name, self.config.seed)

@@ -38,6 +38,7 @@ from homespun.storage.leases import Lease
 FIXED = (
     "model",
     "from_scratch",
+    "init",
     *ARCHITECTURE_SETTINGS,
     "attention_mask",
     "attention_score",

@@ -30,6 +30,8 @@ class Architecture:
     @classmethod
     def open(cls, settings: Settings) -> "Architecture":
         refuse_unused(settings, ARCHITECTURE_SETTINGS, f"{settings.model} has its own architecture")
+        if settings.init == "bigram":
+            raise InputError(f"init bigram is for the presets, and {settings.model} has its own architecture.")
         folder, hf_config = read_description(settings.model, None, settings.trust_remote_code)
         hf_config = {key: value for key, value in hf_config.items() if not key.startswith(("quantization", IMAGES))}
         model_config = read_model_config(hf_config, settings.model)
