@@ -22,6 +22,7 @@ GOLDEN = Path(__file__).with_name("fixtures") / "golden-losses.json"
 MLX_ROUNDING = 2e-6  # relative; the largest difference measured is 3e-7
 
 # Everything that a default decides is written out, so that a better default does not move the curves.
+TIED = {"tie_embeddings": True}
 RATES = {"lr": 0.01, "schedule": "linear", "warmup": 2, "weight_decay": 0.1, "beta1": 0.9, "beta2": 0.95}
 EXECUTION = {"precision": "float32", "micro_batch": 2, "recompute": "off", "compile": "off", "eval_every": 0}
 ADAMW = RATES | EXECUTION | {"optimizer": "adamw"}
@@ -88,7 +89,7 @@ def golden():
 @pytest.mark.parametrize("device", CPUS)
 @pytest.mark.parametrize("case", PRETRAINING)
 def test_pretraining(case, device, golden):
-    train(device=device, **PRETRAINING[case])
+    train(device=device, **TIED, **PRETRAINING[case])
     golden(f"{case} on {device}", tolerance=3e-2 if "bfloat16" in case else 1e-3)
 
 
@@ -113,5 +114,5 @@ def test_vision(case, golden):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CLUSTERS)
 def test_a_cluster(case, golden):
-    train(**CLUSTERS[case])
+    train(**TIED, **CLUSTERS[case])
     golden(case, exact_keys=("loss", "grad_norm"))  # validation rows are divided by measured speeds

@@ -268,8 +268,8 @@ def _translate_method(config: Translation, stage: str) -> None:
     config.put("adapter_name_or_path", adapter=config.get("adapter_name_or_path"), remark=remark)
     config.skip("Homespun always uses affine quantization", "quantization_*", "double_quantization")
     if method == "lora" and not config.get("adapter_name_or_path"):
-        config.copy("lora_rank", "lora_rank")
-        config.copy("lora_alpha", "lora_alpha")
+        config.copy("lora_rank", "lora_rank", default=8)
+        config.copy("lora_alpha", "lora_alpha", default=2 * config.positive("lora_rank", 8))
         config.copy("lora_target", "lora_targets")
         if stage not in PREFERENCE_STAGES:
             config.copy("lora_dropout", "lora_dropout")

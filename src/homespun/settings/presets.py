@@ -1,6 +1,6 @@
-"""The preset models, and the defaults that follow from a model's size and a run's length.
+"""The preset models, and pretraining's defaults, which follow from a model's size and a run's length.
 
-The learning rates, batch sizes and decays were tuned on the small presets; benchmarks/ has the sweeps.
+The learning rates, batch sizes and decays were tuned on the small presets; benchmarks/sweep.py does such sweeps.
 """
 
 import math
@@ -50,12 +50,6 @@ LENGTH_DEPENDENT = ("batch_size", *MUON_DECAYS)
 # The length assumed for a run in minutes. People choose a model to suit their machine, so one figure serves for all.
 TOKENS_PER_MINUTE = 300_000
 
-FINETUNING_BATCH_SIZE = 8
-# With little data, the number of steps decides what a fine-tune learns. benchmarks/small_data.py has the sweep.
-ENOUGH_STEPS = 100
-SMALL_BATCH_SIZE = 4
-MAX_EPOCHS = 5
-
 
 def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dict[str, Any]:
     """For a preset. `tokens` is the length of a run that is set in epochs, once the data has been counted."""
@@ -94,7 +88,7 @@ def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dic
         "seq_len": seq_len,
         "batch_size": batch_size,
         "optimizer": optimizer,
-        "lr": _two_digits(lr),
+        "lr": two_digits(lr),
         "schedule": "wsd",
         "warmup": 0.03,
         "weight_decay": WEIGHT_DECAYS[optimizer],
@@ -116,37 +110,6 @@ def scratch_defaults(settings: Settings, width: int, context: int, tokens: float
     }
 
 
-def finetuning_lr(method: str, optimizer: str | None, scale: float = 1.0) -> float:
-    lr = 3e-5 if method == "full" else 5e-4
-    if optimizer in ("lion", "sgd"):  # the others take their rate on AdamW's scale
-        lr *= LEARNING_RATES[optimizer] / LEARNING_RATES["adamw"]
-    return _two_digits(lr * scale)
-
-
-def finetuning_defaults(method: str, seq_len: int, optimizer: str | None) -> dict[str, Any]:
-    return {
-        "method": method,
-        "seq_len": seq_len,
-        "batch_size": FINETUNING_BATCH_SIZE,
-        "optimizer": "adamw",
-        "lr": finetuning_lr(method, optimizer),
-        "schedule": "linear",
-        "warmup": 0.05,
-        "weight_decay": 0.0,
-        "beta2": 0.99,
-    }
-
-
-def finetuning_epochs(steps_per_epoch: int) -> int:
-    """The length of a fine-tune for which none is given."""
-    return min(math.ceil(ENOUGH_STEPS / steps_per_epoch), MAX_EPOCHS)
-
-
-def finetuning_batch_size(steps_per_epoch: int, batch_size: int) -> int:
-    """For a fine-tune with no length given. Smaller batches give more steps for the same work."""
-    return batch_size if steps_per_epoch >= ENOUGH_STEPS else min(batch_size, SMALL_BATCH_SIZE)
-
-
 def _muon_defaults(tokens: float) -> dict[str, float]:
     """Early on the gradient turns quickly, so a short run wants little momentum, and a long memory of rare tokens."""
     length = min(max(math.log10(tokens / 1e6) / 2, 0), 1)  # 0 at a million tokens, and 1 at a hundred million
@@ -157,5 +120,5 @@ def _muon_defaults(tokens: float) -> dict[str, float]:
     return defaults
 
 
-def _two_digits(value: float) -> float:
+def two_digits(value: float) -> float:
     return float(f"{value:.2g}")

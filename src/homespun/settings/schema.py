@@ -199,7 +199,7 @@ class Settings(BaseModel):
     )
     lora_rank: int | None = derived("The rank of each LoRA adapter. Default: 8.", gt=0)
     lora_alpha: float | None = derived(
-        "LoRA's alpha. An adapter's output is scaled by alpha / rank. Default: twice the rank.", gt=0
+        "LoRA's alpha. An adapter's output is scaled by alpha / rank. Default: 16 at any rank.", gt=0
     )
     lora_dropout: float | None = derived("The dropout probability on each adapter's input. Default: 0.", ge=0, lt=1)
     lora_targets: CommaList | None = derived(

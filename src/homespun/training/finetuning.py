@@ -17,14 +17,13 @@ from homespun.model.lora import LoraConfig
 from homespun.model.quantization import QuantConfig
 from homespun.model.spec import ModelSpec, layer_of
 from homespun.optim.rules import FOR_MATRICES
-from homespun.settings.presets import finetuning_defaults
+from homespun.settings.finetuning_defaults import LORA_ALPHA, LORA_RANK, finetuning_defaults
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import ARCHITECTURE_SETTINGS, LORA_SETTINGS, Settings
 from homespun.training.checks import refuse_unused
 
 log = logging.getLogger(__name__)
 
-DEFAULT_LORA_RANK = 8
 DEFAULT_QUANT_BITS = 4
 MAX_TEXT_SEQ_LEN = 1024  # the default for rows that are cut from a text. A chat must fit whole, so it gets more
 # The roles of the linear maps in the gated delta rule and the short convolution.
@@ -41,14 +40,13 @@ def method_defaults(settings: Settings, base: Pretrained, data_kind: DataKind) -
     check_seq_len(settings.seq_len, base.model_spec.config, settings.model)
 
     seq_len = base.seq_len if data_kind.uses_chat_template else min(base.seq_len, MAX_TEXT_SEQ_LEN)
-    defaults = finetuning_defaults(method, seq_len, settings.optimizer)
+    defaults = finetuning_defaults(method, seq_len)
     if method == "qlora":
         defaults["quant_bits"] = stored_bits or DEFAULT_QUANT_BITS
     if settings.adapter:
         defaults |= _adapter_defaults(settings, settings.adapter, base)
     elif method != "full":
-        rank = settings.lora_rank or DEFAULT_LORA_RANK
-        defaults |= {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_dropout": 0.0, "lora_targets": ["all"]}
+        defaults |= {"lora_rank": LORA_RANK, "lora_alpha": LORA_ALPHA, "lora_dropout": 0.0, "lora_targets": ["all"]}
     return defaults
 
 

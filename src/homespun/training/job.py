@@ -21,7 +21,8 @@ from homespun.model.spec import ModelSpec
 from homespun.objectives.base import Objective
 from homespun.optim.rules import Optimizer
 from homespun.runs.manifest import Lineage
-from homespun.settings.presets import LENGTH_DEPENDENT, finetuning_batch_size, finetuning_epochs, pretraining_defaults
+from homespun.settings.finetuning_defaults import finetuning_batch_size, finetuning_epochs
+from homespun.settings.presets import LENGTH_DEPENDENT, pretraining_defaults
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS
 from homespun.storage.safetensors_io import Array
@@ -32,7 +33,14 @@ from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
 from homespun.training.job_tokenizer import choose_tokenizer
 from homespun.training.lineage import new_lineage, rewarmed_lr
-from homespun.training.objective_choice import OBJECTIVES, Choice, ObjectiveInputs, choose_objective, objective_work
+from homespun.training.objective_choice import (
+    OBJECTIVES,
+    Choice,
+    ObjectiveInputs,
+    choose_objective,
+    finetuning_pace,
+    objective_work,
+)
 from homespun.training.parent import Parent
 from homespun.training.resolve import JobSpec
 
@@ -156,12 +164,8 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
         config = _with_finetuning_length(spec, config, train)
 
     workload = _workload_with_data(config, model_spec, spec.teacher, datasets)
-    if (
-        spec.parent
-        and lineage
-        and not (resuming or spec.changes_objective or spec.settings.lr or spec.settings.lr_sweep)
-    ):
-        config = config.replace(lr=rewarmed_lr(spec.parent, config, workload.steps, lineage.steps))
+    if not (resuming or spec.settings.lr or spec.settings.lr_sweep):
+        config = config.replace(lr=_lr_for_length(spec, config, workload.steps, lineage))
     if config.epochs and not resuming:
         _warn_of_few_steps(config, config.epochs, train)
     if spec.teacher:
@@ -248,6 +252,16 @@ def _with_finetuning_length(spec: JobSpec, config: RunConfig, train: Dataset) ->
     if not spec.settings.batch_size and (spec.changes_objective or not spec.parent):
         batch_size = finetuning_batch_size(train.steps_for_epochs(1, batch_size), batch_size)
     return config.replace(batch_size=batch_size, epochs=finetuning_epochs(train.steps_for_epochs(1, batch_size)))
+
+
+def _lr_for_length(spec: JobSpec, config: RunConfig, steps: int | None, lineage: Lineage | None) -> float:
+    """The default learning rate of a fine-tune, and of a continued run, depends on the number of steps."""
+    if spec.parent and lineage and not spec.changes_objective:
+        return rewarmed_lr(spec.parent, config, steps, lineage.steps)
+    if not (spec.base or spec.parent):
+        return config.lr
+    width = spec.model_spec.config.width
+    return float(finetuning_pace(config.objective, config.method, config.optimizer, width, steps)["lr"])
 
 
 def _defaults_for_length(spec: JobSpec, tokens: float) -> dict[str, Any]:

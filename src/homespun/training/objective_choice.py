@@ -18,7 +18,7 @@ from homespun.objectives.distill import Distill
 from homespun.objectives.kto import Kto
 from homespun.objectives.next_token import NextToken
 from homespun.objectives.pairs import Dpo, Orpo, Simpo
-from homespun.settings.presets import FINETUNING_BATCH_SIZE, finetuning_lr
+from homespun.settings.finetuning_defaults import BATCH_SIZE, finetuning_lr
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings, flag, sections
 from homespun.training.checks import refuse_unused
@@ -26,7 +26,7 @@ from homespun.training.grpo_setup import build_grpo
 
 # Each objective uses some of these, and refuses the others.
 OBJECTIVE_SETTINGS = tuple(name for name in sections()["Objective"] if name != "objective")
-PREFERENCE_LR_SCALE = 1 / 30  # For full training, this gives TRL's 1e-6.
+PREFERENCE_LR_SCALE = 1 / 30  # For full training of 8B, this is near TRL's 1e-6.
 
 
 class ObjectiveInputs(NamedTuple):
@@ -48,7 +48,7 @@ class ObjectiveEntry:
     settings: Mapping[str, Any] = field(default_factory=dict)  # those that it uses, each with its default
     requires: str | None = None  # a setting without which it cannot run. Giving that setting chooses the objective
     lr_scale: float = 1.0  # its default rate, as a multiple of that of supervised fine-tuning
-    batch_size: int = FINETUNING_BATCH_SIZE
+    batch_size: int = BATCH_SIZE
     length: Mapping[str, float] = field(default_factory=dict)  # the default, such as {"steps": 100}
     needs_trained_model: bool = True
     work: Callable[[RunConfig], ObjectiveWork] = lambda config: NEXT_TOKEN_WORK  # what the planner is told
@@ -102,7 +102,7 @@ OBJECTIVES = {
         data_kinds=("pairs",),
         build=lambda inputs: Orpo(inputs.config, inputs.val),
         settings={"beta": 0.1},
-        lr_scale=0.25,  # It is mostly supervised fine-tuning. For full training, this is about its paper's 8e-6.
+        lr_scale=0.25,  # It is mostly supervised fine-tuning. For full training of 8B, this is near its paper's 8e-6.
     ),
     "simpo": ObjectiveEntry(
         work=lambda config: _pair_work(reference_passes=0),
@@ -241,10 +241,12 @@ def own_defaults(choice: Choice) -> dict[str, Any]:
     return {"objective": choice.objective, **choice.entry.settings}
 
 
-def finetuning_pace(objective: str, method: str, optimizer: str | None) -> dict[str, Any]:
+def finetuning_pace(
+    objective: str, method: str, optimizer: str | None, width: int, steps: int | None = None
+) -> dict[str, Any]:
     """The rate and the batch size with which the objective fine-tunes."""
     entry = OBJECTIVES[objective]
-    return {"lr": finetuning_lr(method, optimizer, entry.lr_scale), "batch_size": entry.batch_size}
+    return {"lr": finetuning_lr(method, optimizer, width, steps, entry.lr_scale), "batch_size": entry.batch_size}
 
 
 def default_length(objective: str) -> dict[str, float]:

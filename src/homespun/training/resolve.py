@@ -187,7 +187,9 @@ def resolve(
 
     if base:
         defaults = method_defaults(settings, base, data_kind)
-        defaults |= finetuning_pace(choice.objective, defaults["method"], settings.optimizer)
+        defaults |= finetuning_pace(
+            choice.objective, defaults["method"], settings.optimizer, base.model_spec.config.width
+        )
         model = base.name
     elif architecture:
         _refuse_finetuning_settings(settings)
@@ -243,10 +245,10 @@ def _resolve_continued(
         choice = _continued_choice(settings, parent, _kind_of_parents_data(settings, parent, values))
     data_kind = choice.data_kind
     if choice.objective != parent.config.objective:
-        values = _with_new_objective(values, settings, choice)
+        values = _with_new_objective(values, settings, choice, parent)
     elif choice.entry.settings.get("on_policy") != parent.config.on_policy:
         same_teacher = {key: values[key] for key in ("teacher", "teacher_top_k")}
-        values = _with_new_objective(values, settings, choice) | same_teacher
+        values = _with_new_objective(values, settings, choice, parent) | same_teacher
 
     if not data_kind.uses_chat_template:
         refuse_unused(settings, ["chat_template", "train_on"], "the data is plain text")
@@ -292,10 +294,11 @@ def _kind_of_parents_data(settings: Settings, parent: Parent, values: dict[str, 
     return _data_kind(values["data"], settings.replace(columns=values["columns"]), base=None)
 
 
-def _with_new_objective(values: dict[str, Any], settings: Settings, choice: Choice) -> dict[str, Any]:
+def _with_new_objective(values: dict[str, Any], settings: Settings, choice: Choice, parent: Parent) -> dict[str, Any]:
     """What the parent chose for its own objective gives way to the new one's defaults."""
     left_behind = {*OBJECTIVE_SETTINGS, *LENGTH_SETTINGS, "train_on"}
-    defaults = own_defaults(choice) | finetuning_pace(choice.objective, values["method"], values["optimizer"])
+    width = parent.model_spec.config.width
+    defaults = own_defaults(choice) | finetuning_pace(choice.objective, values["method"], values["optimizer"], width)
     kept = {key: value for key, value in values.items() if key not in left_behind or key in settings.given}
     return kept | {key: value for key, value in defaults.items() if key not in settings.given}
 
