@@ -1,9 +1,8 @@
 """Loss curves that no refactoring may move.
 
-On the processor and library versions that recorded them, PyTorch's must match bit for bit. MLX's were recorded with
-sums in another order, and must match to float32's rounding. Elsewhere kernels round differently, so they must match
-closely. To compare two commits on your own machine, record them with
-`RECORD_GOLDEN=1 pytest tests/test_golden_losses.py`.
+The stored curves come from kernels that round differently, so they must match closely. To compare two commits on your
+own machine, record them with `RECORD_GOLDEN=1 pytest tests/test_golden_losses.py`. On the processor and library
+versions that recorded them, PyTorch's must then match bit for bit, and MLX's to float32's rounding.
 """
 
 import importlib.metadata
