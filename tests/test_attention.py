@@ -216,7 +216,7 @@ def test_mlx_holds_no_score_matrix():
 
 
 def test_plain_attention_goes_blockwise_only_when_memory_is_short():
-    settings = {"model": "2m", "seq_len": 4096, "hardware": "m1-16gb"}
+    settings = {"model": "2m", "heads": 8, "seq_len": 4096, "hardware": "m1-16gb"}  # too narrow for Metal's kernel
     assert not homespun.plan(**settings).blockwise
     tight = homespun.plan(**settings, memory_limit="800MB")
     assert tight.blockwise

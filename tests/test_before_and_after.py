@@ -110,7 +110,7 @@ def test_the_first_validation_takes_minutes_but_none_of_the_schedule(seconds, st
     monkeypatch.setattr("homespun.training.trainer.sample_answers", slow_samples)
     run = tune(steps=None, minutes=0.2, eval_every=100, warmup=0, on_record=pass_a_second)
     assert run.steps == pytest.approx(steps, abs=2)
-    assert column(key="lr")[0] == pytest.approx(1.2e-3)
+    assert column(key="lr")[0] == pytest.approx(1e-3)
 
 
 def test_a_run_that_only_harms_names_its_base(caplog):

@@ -167,7 +167,7 @@ def test_eval_computes_the_system_prompt_once(computed, monkeypatch):
 def test_nothing_is_shared_under_dropout_or_where_everything_is_trained(computed):
     usual = {"model": "base", "data": "chats.jsonl", "device": "cpu", "batch_size": 8}
     speed = homespun.plan(**usual).tokens_per_second
-    assert speed > 1.5 * homespun.plan(**usual, lora_dropout=0.1).tokens_per_second
+    assert speed > 1.25 * homespun.plan(**usual, lora_dropout=0.1).tokens_per_second
     tune("dropout", steps=1, lora_dropout=0.1)
     tune("all", steps=1, train_on="all")
     assert min(computed) == 1

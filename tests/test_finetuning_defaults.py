@@ -1,35 +1,42 @@
-"""The default learning rate follows the width and the steps, and not the rank."""
+"""The default learning rate follows the width and the length, and not the rank."""
 
 import numpy as np
 import pytest
 from chat_support import tune, write_chats, write_model
 from support import column
 
-from homespun.settings.finetuning_defaults import finetuning_lr
+import homespun
+from homespun.settings.finetuning_defaults import Length, finetuning_lr
 
 
 @pytest.mark.parametrize(
-    ("method", "width", "steps", "expected"),
+    ("method", "width", "length", "expected"),
     [
-        ("lora", 576, 100, 1.2e-3),
-        ("lora", 64, None, 1.2e-3),
-        ("qlora", 576, 1, 2.6e-3),
-        ("lora", 4096, 100, 4.5e-4),
-        ("lora", 4096, 10**6, 3.1e-4),
-        ("full", 4096, 10**6, 1.6e-5),
+        ("lora", 576, Length(steps=10, epochs=0.1), 2e-3),
+        ("qlora", 64, None, 1e-3),
+        ("lora", 576, Length(steps=800, epochs=1), 1e-3),
+        ("lora", 576, Length(steps=100, epochs=3), 6.7e-4),
+        ("lora", 4096, Length(steps=100, epochs=1), 7.1e-4),
+        ("lora", 4096, Length(steps=10**6, epochs=10), 1.8e-4),
+        ("full", 4096, Length(steps=800, epochs=1), 1.8e-5),
     ],
 )
-def test_the_rule(method, width, steps, expected):
-    assert finetuning_lr(method, "adamw", width, steps, scale=1) == expected
+def test_the_rule(method, width, length, expected):
+    assert finetuning_lr(method, "adamw", width, length, scale=1) == expected
 
 
-def test_a_run_takes_the_rate_for_its_steps_unless_it_is_given_one():
+def test_a_run_takes_the_rate_for_its_length_unless_it_is_given_one():
     write_model()
     write_chats()
-    tune("short", steps=2)
-    tune("long", steps=20, batch_size=1)
-    tune("given", steps=2, lr=1e-4)
-    assert [max(column(name, "lr")) for name in ("short", "long", "given")] == pytest.approx([2.6e-3, 2.1e-3, 1e-4])
+    write_chats("more.jsonl", 6)
+    whole_epochs = {"batch_size": 9, "val_data": "chats.jsonl"}
+    tune("one", steps=1, **whole_epochs)
+    tune("two", steps=2, **whole_epochs)
+    tune("given", steps=1, lr=3e-3, **whole_epochs)
+    for parent in ("one", "given"):
+        homespun.train(continue_from=parent, data="more.jsonl", epochs=8, name=f"after-{parent}", device="cpu")
+    rates = [max(column(name, "lr")) for name in ("one", "two", "given", "after-one", "after-given")]
+    assert rates == pytest.approx([2e-3, 1e-3, 3e-3, 5e-4, 3e-3])
 
 
 def test_one_rate_suits_every_rank():

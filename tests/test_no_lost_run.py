@@ -114,7 +114,7 @@ def test_a_tie_is_not_a_hit(device):
 
 @pytest.mark.parametrize(("lr", "warns"), [(100, True), (1e-7, True), (0.002, False)])
 def test_a_run_that_ends_no_better_says_so(lr, warns, caplog):
-    train(lr=lr, steps=8)
+    train(lr=lr, steps=8, tie_embeddings=True)
     assert ("no better than it began" in caplog.text) == warns
 
 

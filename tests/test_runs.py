@@ -34,7 +34,7 @@ def saved_steps(name="run"):
 
 @pytest.mark.pictures
 def test_the_run_folder(capfd):
-    result = train(eval_every=4)
+    result = train(eval_every=4, init="random")
     assert capfd.readouterr().out == ""
     assert {"config.yaml", "metrics.jsonl", "tokenizer", "checkpoints", "loss.png"} <= {
         p.name for p in result.path.iterdir()
@@ -136,7 +136,7 @@ def test_a_finished_run_is_left_alone_and_overwrite_moves_it_aside():
 def test_keeps_the_last_two_and_the_best(monkeypatch):
     losses = iter([9.0, 3.0, 1.0, 2.0, 2.5, 2.2, 2.1])  # the first is for the dry run
     monkeypatch.setattr(TorchEngine, "score", lambda self, batch: (np.array([next(losses)]), np.array([True])))
-    train(eval_every=1, save_every=1)
+    train(eval_every=1, save_every=1, init="random")
     assert saved_steps() == [2, 5, 6]
 
 

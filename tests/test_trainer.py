@@ -37,7 +37,7 @@ def test_each_stage_happens_once():
     write_model()
     write_chats()
     assert count_stages(lambda: train("pretrained", steps=1)) == [1, 1, 1, 1]
-    assert count_stages(lambda: interrupt(1, tune)) == [1, 1, 1, 1]
+    assert count_stages(lambda: interrupt(1, tune)) == [1, 1, 1, 2]  # chats are planned with and without sharing
     assert count_stages(tune) == [1, 1, 1, 0]  # a resume keeps the execution config that it had
     assert count_stages(lambda: homespun.plan(**TINY)) == [1, 1, 1, 1]
 
@@ -50,7 +50,7 @@ def test_a_template_that_only_downloaded_weights_show_to_be_unusable_is_replaced
     write_chats()
     tune("local")
     monkeypatch.setattr(Pretrained, "has_local_weights", False)
-    assert count_stages(tune) == [1, 2, 2, 2]
+    assert count_stages(tune) == [1, 2, 2, 4]
     assert column() == column("local")
 
 

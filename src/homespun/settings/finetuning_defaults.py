@@ -4,7 +4,7 @@ docs/fine-tuning.md has the sweeps behind them.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from homespun.settings.presets import LEARNING_RATES, two_digits
 
@@ -13,21 +13,25 @@ LORA_RANK = 8
 LORA_ALPHA = 16.0
 BATCH_SIZE = 8
 
-# The learning rates of a model this wide, in a run of this many steps.
-BASE_WIDTH = 576
+# The learning rates of a model up to this wide, for one epoch of up to this many steps.
+BASE_WIDTH = 1024
 BASE_STEPS = 100
-LORA_LR = 1.2e-3
+LORA_LR = 2e-3
 FULL_LR = 1e-4
-# A wider model's rate falls with these powers of its width, and a longer run's with this power of its steps.
-LORA_WIDTH_EXPONENT = 1 / 2
-FULL_WIDTH_EXPONENT = 3 / 4
-STEPS_EXPONENT = 1 / 3
-STEPS_RANGE = (10, 300)  # beyond it, the length does not change the rate
+WIDTH_EXPONENT = 3 / 4  # a wider model's rate falls with this power of its width, to the usual rates of 8B models
+STEPS_EXPONENT = 1 / 3  # a longer run's rate falls with this power of its steps
+MIN_LENGTH_FACTOR = 1 / 4  # the most by which steps and epochs together lower the rate
+UNKNOWN_LENGTH_FACTOR = 1 / 2
 
 # With little data, the number of steps decides what a fine-tune learns.
 ENOUGH_STEPS = 100
 SMALL_BATCH_SIZE = 4
 MAX_EPOCHS = 5
+
+
+class Length(NamedTuple):
+    steps: int
+    epochs: float
 
 
 def finetuning_defaults(method: str, seq_len: int) -> dict[str, Any]:
@@ -43,15 +47,20 @@ def finetuning_defaults(method: str, seq_len: int) -> dict[str, Any]:
     }
 
 
-def finetuning_lr(method: str, optimizer: str | None, width: int, steps: int | None, scale: float) -> float:
-    """`steps` is None for a run in minutes, and until the data has been counted. `scale` is the objective's."""
-    lr, exponent = (FULL_LR, FULL_WIDTH_EXPONENT) if method == "full" else (LORA_LR, LORA_WIDTH_EXPONENT)
-    lr *= (BASE_WIDTH / max(width, BASE_WIDTH)) ** exponent
-    fewest, most = STEPS_RANGE
-    lr *= (BASE_STEPS / min(max(steps or BASE_STEPS, fewest), most)) ** STEPS_EXPONENT
+def finetuning_lr(method: str, optimizer: str | None, width: int, length: Length | None, scale: float) -> float:
+    """`length` is None for a run in minutes, and until the data has been counted. `scale` is the objective's."""
+    lr = FULL_LR if method == "full" else LORA_LR
+    lr *= (BASE_WIDTH / max(width, BASE_WIDTH)) ** WIDTH_EXPONENT
+    lr *= _length_factor(length) if length else UNKNOWN_LENGTH_FACTOR
     if optimizer in ("lion", "sgd"):  # the others take their rate on AdamW's scale
         lr *= LEARNING_RATES[optimizer] / LEARNING_RATES["adamw"]
     return two_digits(lr * scale)
+
+
+def _length_factor(length: Length) -> float:
+    """At the rate that is best for one epoch, a second and a third overfit open-ended chats."""
+    factor: float = (BASE_STEPS / max(length.steps, BASE_STEPS)) ** STEPS_EXPONENT
+    return max(factor / max(length.epochs, 1), MIN_LENGTH_FACTOR)
 
 
 def finetuning_epochs(steps_per_epoch: int) -> int:

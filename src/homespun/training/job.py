@@ -21,7 +21,7 @@ from homespun.model.spec import ModelSpec
 from homespun.objectives.base import Objective
 from homespun.optim.rules import Optimizer
 from homespun.runs.manifest import Lineage
-from homespun.settings.finetuning_defaults import finetuning_batch_size, finetuning_epochs
+from homespun.settings.finetuning_defaults import Length, finetuning_batch_size, finetuning_epochs
 from homespun.settings.presets import LENGTH_DEPENDENT, pretraining_defaults
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import LENGTH_SETTINGS
@@ -32,7 +32,7 @@ from homespun.training.datasets import Datasets, load_datasets
 from homespun.training.ema import ema_name
 from homespun.training.inputs import DataFiles, find_data_files
 from homespun.training.job_tokenizer import choose_tokenizer
-from homespun.training.lineage import new_lineage, rewarmed_lr
+from homespun.training.lineage import has_default_lr, new_lineage, rewarmed_lr
 from homespun.training.objective_choice import (
     OBJECTIVES,
     Choice,
@@ -165,7 +165,7 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
 
     workload = _workload_with_data(config, model_spec, spec.teacher, datasets)
     if not (resuming or spec.settings.lr or spec.settings.lr_sweep):
-        config = config.replace(lr=_lr_for_length(spec, config, workload.steps, lineage))
+        config = config.replace(lr=_lr_for_length(replace(spec, lineage=lineage), config, train, workload.steps))
     if config.epochs and not resuming:
         _warn_of_few_steps(config, config.epochs, train)
     if spec.teacher:
@@ -254,14 +254,20 @@ def _with_finetuning_length(spec: JobSpec, config: RunConfig, train: Dataset) ->
     return config.replace(batch_size=batch_size, epochs=finetuning_epochs(train.steps_for_epochs(1, batch_size)))
 
 
-def _lr_for_length(spec: JobSpec, config: RunConfig, steps: int | None, lineage: Lineage | None) -> float:
-    """The default learning rate of a fine-tune, and of a continued run, depends on the number of steps."""
-    if spec.parent and lineage and not spec.changes_objective:
-        return rewarmed_lr(spec.parent, config, steps, lineage.steps)
+def _lr_for_length(spec: JobSpec, config: RunConfig, train: Dataset, steps: int | None) -> float:
+    """The default learning rate of a fine-tune, and of a continued run, depends on its length."""
     if not (spec.base or spec.parent):
         return config.lr
+    length = Length(steps, steps / train.steps_for_epochs(1, config.batch_size)) if steps else None
     width = spec.model_spec.config.width
-    return float(finetuning_pace(config.objective, config.method, config.optimizer, width, steps)["lr"])
+    lr = float(finetuning_pace(config.objective, config.method, config.optimizer, width, length)["lr"])
+    if not spec.parent or spec.changes_objective:
+        return lr
+    if spec.parent.manifest.base:
+        # Many epochs of a little new data would overfit at the rate of the parent's one epoch.
+        return min(lr, config.lr) if spec.settings.data and has_default_lr(spec.parent) else config.lr
+    assert spec.lineage
+    return rewarmed_lr(spec.parent, config, steps, spec.lineage.steps)
 
 
 def _defaults_for_length(spec: JobSpec, tokens: float) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from homespun.data.tokenizer import Tokenizer
 from homespun.errors import InputError
 from homespun.loading.sources import find_moved
 from homespun.runs.folder import RunFolder
-from homespun.runs.manifest import Lineage
+from homespun.runs.manifest import Lineage, RunManifest
 from homespun.settings.run_config import RunConfig
 from homespun.training.datasets import Datasets, open_data, stored_datasets
 from homespun.training.inputs import DataFiles, data_digests
@@ -71,13 +71,23 @@ def new_lineage(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer) -> Lineag
     return replace(lineage, seed=spec.config.seed + steps, drawn=[], held_out=_held_out_spans(spec, files, tokenizer))
 
 
+def has_default_lr(parent: Parent) -> bool:
+    """Whether the user has chosen a rate neither for it nor for a run before it."""
+    return all({"lr", "lr_sweep"}.isdisjoint(manifest.given) for manifest in _manifests(parent))
+
+
+def _manifests(parent: Parent) -> list[RunManifest]:
+    """Its own, and then those of its ancestors, back to the first."""
+    return [folder.manifest() for folder in (parent.folder, *parent.folder.ancestors())]
+
+
 def rewarmed_lr(parent: Parent, config: RunConfig, steps: int | None, earlier_steps: int) -> float:
     """The peak rate for a run of `steps`, or of the config's minutes, that goes on pretraining.
 
     Warming up again undoes what the parent's decay gained, and a short run has no time to win that back.
     """
     state = parent.checkpoint.state
-    if parent.manifest.base or not state.finished or parent.config.schedule == "constant":
+    if not state.finished or parent.config.schedule == "constant":
         return config.lr
     if steps is None:
         assert config.minutes
@@ -86,9 +96,8 @@ def rewarmed_lr(parent: Parent, config: RunConfig, steps: int | None, earlier_st
         share = steps * config.batch_size / (earlier_steps * parent.config.batch_size)
     scale = min(max(share / FULL_REWARM_SHARE, MIN_REWARM_SCALE), 1.0)
 
-    chain = [folder.manifest() for folder in (parent.folder, *parent.folder.ancestors())]
-    if all({"lr", "lr_sweep"}.isdisjoint(manifest.given) for manifest in chain):
-        peak = chain[-1].settings["lr"]  # the parent's own may have been lowered already
+    if has_default_lr(parent):
+        peak = _manifests(parent)[-1].settings["lr"]  # the parent's own may have been lowered already
         if scale < 1:
             log.info(f"This run is short beside those before it, so its rate rises to only {scale:.0%} of {peak:g}.")
         return float(f"{scale * peak:.2g}")

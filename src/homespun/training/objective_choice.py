@@ -18,7 +18,7 @@ from homespun.objectives.distill import Distill
 from homespun.objectives.kto import Kto
 from homespun.objectives.next_token import NextToken
 from homespun.objectives.pairs import Dpo, Orpo, Simpo
-from homespun.settings.finetuning_defaults import BATCH_SIZE, finetuning_lr
+from homespun.settings.finetuning_defaults import BATCH_SIZE, Length, finetuning_lr
 from homespun.settings.run_config import RunConfig
 from homespun.settings.schema import Settings, flag, sections
 from homespun.training.checks import refuse_unused
@@ -242,11 +242,11 @@ def own_defaults(choice: Choice) -> dict[str, Any]:
 
 
 def finetuning_pace(
-    objective: str, method: str, optimizer: str | None, width: int, steps: int | None = None
+    objective: str, method: str, optimizer: str | None, width: int, length: Length | None = None
 ) -> dict[str, Any]:
     """The rate and the batch size with which the objective fine-tunes."""
     entry = OBJECTIVES[objective]
-    return {"lr": finetuning_lr(method, optimizer, width, steps, entry.lr_scale), "batch_size": entry.batch_size}
+    return {"lr": finetuning_lr(method, optimizer, width, length, entry.lr_scale), "batch_size": entry.batch_size}
 
 
 def default_length(objective: str) -> dict[str, float]:
