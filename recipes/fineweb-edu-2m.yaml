@@ -5,6 +5,7 @@
 #   homespun eval --run fineweb-edu-2m --tasks arc_easy
 name: fineweb-edu-2m
 model: 2m
+tie_embeddings: true
 data: hf:HuggingFaceFW/fineweb-edu:sample-10BT
 tokens: 200M
 seq_len: 1024

@@ -1,4 +1,4 @@
-# Pretrains a 2M-parameter model, and a tokenizer for it, in a few minutes on any machine.
+# Pretrains the smallest preset, and a tokenizer for it, in a few minutes on any machine.
 #
 #   homespun train --config recipes/first-model.yaml --data corpus.jsonl
 name: first-model
