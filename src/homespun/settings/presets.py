@@ -38,6 +38,7 @@ DEMO = {"vocab_size": 2048, "seq_len": 128, "batch_size": 16}
 BASE_WIDTH = 128
 # At BASE_WIDTH.
 LEARNING_RATES = {"muon": 8e-3, "shampoo": 6e-3, "adamw": 3e-3, "adam": 3e-3, "lion": 1.2e-3, "sgd": 1.0}
+BIGRAM_SGD_LR = 0.1  # SGD's steps grow with the head's weights, which the bigram init makes larger
 WIDTH_EXPONENT = 0.75  # the rate of a wider model falls with this power of its width
 WEIGHT_DECAYS = {"muon": 0.1, "shampoo": 0.1, "adamw": 0.1, "adam": 0.0, "lion": 0.5, "sgd": 0.0}
 
@@ -60,7 +61,9 @@ def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dic
     heads = settings.heads or preset.heads
     if preset is PRESETS["2m"] and not settings.heads and (settings.width or settings.kv_heads or settings.head_dim):
         heads = RELEASED_2M_HEADS
-    is_tied = preset.tied and settings.init != "bigram" if settings.tie_embeddings is None else settings.tie_embeddings
+    is_tied = settings.tie_embeddings
+    if is_tied is None:
+        is_tied = preset.tied and settings.init != "bigram"
     init = settings.init or ("random" if is_tied else "bigram")
     seq_len = settings.seq_len or preset.seq_len
     optimizer = settings.optimizer or "muon"
@@ -70,7 +73,8 @@ def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dic
     tokens = tokens or settings.tokens or (settings.minutes or 0) * TOKENS_PER_MINUTE
     step_tokens = max(preset.min_step_tokens, 2 ** round(math.log2(2 * math.sqrt(tokens or 1))))
     batch_size = settings.batch_size or max(1, step_tokens // seq_len)
-    lr = LEARNING_RATES[optimizer] * (BASE_WIDTH / max(width, BASE_WIDTH)) ** WIDTH_EXPONENT
+    lr = BIGRAM_SGD_LR if (optimizer, init) == ("sgd", "bigram") else LEARNING_RATES[optimizer]
+    lr *= (BASE_WIDTH / max(width, BASE_WIDTH)) ** WIDTH_EXPONENT
 
     defaults = {
         "method": "full",
