@@ -39,6 +39,14 @@ def test_attention_kernel_equals_pytorch(seed, monkeypatch):
     torch.testing.assert_close(output_and_gradients(dtype), expected, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_kernel_stays_finite_with_huge_scores(dtype):
+    torch.manual_seed(0)
+    inputs = [(1e6 * torch.randn(64, 4, 8)).to(dtype).requires_grad_() for _ in range(3)]
+    out = kernels.attention(*inputs, (64,), None)
+    assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out, inputs, torch.ones_like(out))))
+
+
 @pytest.mark.parametrize("vocab_size", [3, 257, 4096])
 def test_loss_kernel_equals_pytorch(vocab_size):
     torch.manual_seed(vocab_size)

@@ -227,7 +227,9 @@ struct Heads {
                 multiply_rows(grad_scores, values, key, count, grad_columns);
                 auto grad_of_score = [&](int j, int i) {
                     int at = j * QUERIES + i;
-                    Floats weight = power_of_two(vector_at(scores + at) * gain - vector_at(log_sums + i));
+                    // With huge scores, as in a run that diverges, the rounding of log_sums alone could overflow this.
+                    Floats exponent = vector_at(scores + at) * gain - vector_at(log_sums + i);
+                    Floats weight = power_of_two(exponent > 0 ? Floats{} : exponent);
                     Floats grad = weight * (vector_at(grad_scores + at) - vector_at(deltas + i));
                     store(weights + at, weight);
                     store(grads + at, grad);
