@@ -157,7 +157,10 @@ def run_checks(group):
         parallel.divide_optimizer(link, flops=1e12)
         results[name] = parallel.update_is_collective
 
-    results["bfloat16 compute"] = compare_gradients(group.rank, MUON, "bfloat16")
+    # A CPU's fused products add to a whole float32 gradient without rounding to bfloat16, and a shard's are rounded.
+    with mock.patch.object(linear, "fuses", lambda device: False):
+        results["bfloat16 compute"] = compare_gradients(group.rank, MUON, "bfloat16")
+        results["offloaded"] = compare_offloaded(group)
     with mock.patch.object(linear, "fuses", lambda device: True):  # as on a GPU
         results["bfloat16 storage"] = compare_gradients(group.rank, LEAN_MUON, "bfloat16")
     try:
@@ -171,8 +174,6 @@ def run_checks(group):
         for name in ("gemma4-small", "qwen3.5")
         for sharded, lora in ((True, False), (True, True), (False, False))
     }
-
-    results["offloaded"] = compare_offloaded(group)
 
     # Two changes in the last bit, which would cancel in a plain sum.
     engine = new_engine(MUON)
