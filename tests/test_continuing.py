@@ -70,6 +70,8 @@ def drawn(monkeypatch):
     ],
 )
 def test_a_chain_of_three_equals_one_long_run(start, device, settings):
+    if start is tune_on_orders:  # the default would follow each run's length
+        settings = settings | {"lr": 5e-4}
     start("long", steps=7, device=device, **FLAT, **settings)
     first = start("run", steps=2, device=device, **FLAT, **settings)
     second = go_on(first, "second", device=device)
