@@ -165,7 +165,7 @@ def load_job(spec: JobSpec, files: DataFiles, tokenizer: Tokenizer, resuming: bo
 
     workload = _workload_with_data(config, model_spec, spec.teacher, datasets)
     if not (resuming or spec.settings.lr or spec.settings.lr_sweep):
-        config = config.replace(lr=_lr_for_length(replace(spec, lineage=lineage), config, train, workload.steps))
+        config = config.replace(lr=_lr_for_length(spec, config, train, workload, lineage))
     if config.epochs and not resuming:
         _warn_of_few_steps(config, config.epochs, train)
     if spec.teacher:
@@ -254,20 +254,23 @@ def _with_finetuning_length(spec: JobSpec, config: RunConfig, train: Dataset) ->
     return config.replace(batch_size=batch_size, epochs=finetuning_epochs(train.steps_for_epochs(1, batch_size)))
 
 
-def _lr_for_length(spec: JobSpec, config: RunConfig, train: Dataset, steps: int | None) -> float:
+def _lr_for_length(
+    spec: JobSpec, config: RunConfig, train: Dataset, workload: Workload, lineage: Lineage | None
+) -> float:
     """The default learning rate of a fine-tune, and of a continued run, depends on its length."""
     if not (spec.base or spec.parent):
         return config.lr
+    steps = workload.steps
     length = Length(steps, steps / train.steps_for_epochs(1, config.batch_size)) if steps else None
-    width = spec.model_spec.config.width
+    width = workload.model_spec.config.width
     lr = float(finetuning_pace(config.objective, config.method, config.optimizer, width, length)["lr"])
     if not spec.parent or spec.changes_objective:
         return lr
     if spec.parent.manifest.base:
         # Many epochs of a little new data would overfit at the rate of the parent's one epoch.
         return min(lr, config.lr) if spec.settings.data and has_default_lr(spec.parent) else config.lr
-    assert spec.lineage
-    return rewarmed_lr(spec.parent, config, steps, spec.lineage.steps)
+    assert lineage
+    return rewarmed_lr(spec.parent, config, steps, lineage.steps)
 
 
 def _defaults_for_length(spec: JobSpec, tokens: float) -> dict[str, Any]:

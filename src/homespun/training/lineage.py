@@ -14,6 +14,7 @@ from homespun.errors import InputError
 from homespun.loading.sources import find_moved
 from homespun.runs.folder import RunFolder
 from homespun.runs.manifest import Lineage, RunManifest
+from homespun.settings.presets import two_digits
 from homespun.settings.run_config import RunConfig
 from homespun.training.datasets import Datasets, open_data, stored_datasets
 from homespun.training.inputs import DataFiles, data_digests
@@ -100,7 +101,7 @@ def rewarmed_lr(parent: Parent, config: RunConfig, steps: int | None, earlier_st
         peak = _manifests(parent)[-1].settings["lr"]  # the parent's own may have been lowered already
         if scale < 1:
             log.info(f"This run is short beside those before it, so its rate rises to only {scale:.0%} of {peak:g}.")
-        return float(f"{scale * peak:.2g}")
+        return two_digits(scale * peak)
     if scale < 1:
         log.info(f"At its parent's rate, so short a run may end worse than it began. Try --lr {scale * config.lr:.2g}.")
     return config.lr
