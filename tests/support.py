@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import gc
 import json
 import random
 import shutil
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import homespun
-from homespun.hardware.devices import installed
+from homespun.hardware.devices import import_mlx, installed
 from homespun.runs.folder import RunFolder
 
 CPUS = ["cpu", "mlx:cpu"]
@@ -187,3 +188,19 @@ def gradients_of(engine):
     if hasattr(engine, "updater"):
         return {name: grad.cpu().numpy().copy() for name, grad in engine.updater.grads.items()}
     return {name: engine.get_tensor(f"{name}:grad").copy() for name in engine.model_spec.trained}
+
+
+def mlx_peak_growth(action):
+    """The most bytes that MLX holds during the action, beyond those that it held before.
+
+    MLX allocates ahead of its worker thread, so a reading is lower when that thread happens to keep up. A peak that
+    serves as a bound must be the largest of several.
+    """
+    mx = import_mlx()
+    mx.synchronize()
+    gc.collect()  # or earlier tests' arrays could be freed meanwhile, which would lower the peak
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    action()
+    mx.synchronize()
+    return mx.get_peak_memory() - before

@@ -13,7 +13,17 @@ import pytest
 import torch
 import transformers
 from chat_support import tune, write_chats, write_model
-from support import CPUS, DEVICES, assert_same_run, column, gradients_of, interrupt, reference_model, train
+from support import (
+    CPUS,
+    DEVICES,
+    assert_same_run,
+    column,
+    gradients_of,
+    interrupt,
+    mlx_peak_growth,
+    reference_model,
+    train,
+)
 from torch.nn.attention import flex_attention
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
@@ -197,19 +207,21 @@ def test_masked_blocks_are_skipped(mask, block, live):
 
 @pytest.mark.mlx
 def test_mlx_holds_no_score_matrix():
-    import mlx.core as mx
-
     model = reference_model(num_hidden_layers=1)
 
     def result_and_peak(length, attention):
         engine = engine_with(model, None, "mlx:cpu", attention=attention, attention_block=64)
-        mx.reset_peak_memory()
-        engine.forward_backward(Batch.of(examples_of([length])), 1.0)
-        return engine.loss_and_grad_norm(), mx.get_peak_memory()
+
+        def passes():
+            engine.forward_backward(Batch.of(examples_of([length])), 1.0)
+            engine.synchronize()
+
+        peak = mlx_peak_growth(passes)
+        return engine.loss_and_grad_norm(), peak
 
     fused, fused_peak = result_and_peak(1024, "fused")
     blockwise, blockwise_peak = result_and_peak(1024, "blockwise")
-    _, half_length_peak = result_and_peak(512, "blockwise")
+    half_length_peak = max(result_and_peak(512, "blockwise")[1] for _ in range(3))
     assert blockwise == pytest.approx(fused, rel=1e-4)
     assert blockwise_peak < fused_peak / 4
     assert blockwise_peak < 2.2 * half_length_peak  # it grows with the length, and not with its square

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chat_support import tune, write_chats, write_model
-from support import column, tensors
+from support import column, mlx_peak_growth, tensors
 
 from homespun.backends import fast_paths
 from homespun.backends.torch import expert_products, experts, kernels
@@ -265,10 +265,8 @@ def test_mlx_holds_few_dequantized_experts_at_once(tokens, mx):
         return x.sum()
 
     mx.eval(x, weights)
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    mx.eval(mx.value_and_grad(layers)(x))
-    assert mx.get_peak_memory() - before < (0.5 if tokens == 1 else 3) * layer_bytes
+    peak = mlx_peak_growth(lambda: mx.eval(mx.value_and_grad(layers)(x)))
+    assert peak < (0.5 if tokens == 1 else 3) * layer_bytes
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import test_attention
 import test_vision_families
 import torch
 from family_support import FULL, MODELS, SLIDING, tensors_of, tiny_model
-from support import engine_for, reference_model
+from support import engine_for, mlx_peak_growth, reference_model
 from test_mlx_families import ALL_PATHS, FAMILIES, PUBLISHED_DELTA_HEADS, tiny
 from test_mlx_fast_paths import DEVICES, as_on_a_gpu, chats, engine_of, loss_and_gradients  # noqa: F401 (a fixture)
 from test_mlx_offload import count_reads, engines, everything, several_slabs  # noqa: F401 (fixtures)
@@ -242,20 +242,11 @@ def test_a_sequence_that_overflowed_leaves_nothing_to_the_next(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_cache_is_bounded_written_in_place_and_freed(device):
-    mx = import_mlx()
     engine = engine_of(tiny("gemma3", head_dim=256), device, optimizer=None)
     slots, capacity, window = 12, 100, 12
     bytes_per_token = 2 * 2 * 256 * 4  # keys and values, of two heads
     generation = engine.start_batch_generation(slots, capacity)
     generation.step([Feed(0, TEXTS[0])])
-
-    def temporaries(action):
-        mx.synchronize()
-        mx.reset_peak_memory()
-        held = mx.get_active_memory()
-        action()
-        mx.synchronize()
-        return mx.get_peak_memory() - held
 
     def share_prompt(targets):
         for slot in targets:
@@ -266,9 +257,9 @@ def test_the_cache_is_bounded_written_in_place_and_freed(device):
     arrays = generation.cache.arrays
     assert sum(array.nbytes for array in arrays()) == slots * (capacity + window) * bytes_per_token
     largest = max(array.nbytes for array in arrays())
-    assert temporaries(partial(generation.step, [Feed(slot, [5]) for slot in range(slots)])) < largest / 2
+    assert mlx_peak_growth(partial(generation.step, [Feed(slot, [5]) for slot in range(slots)])) < largest / 2
     generation.release(1)
-    assert temporaries(partial(share_prompt, [1])) < largest / 2
+    assert mlx_peak_growth(partial(share_prompt, [1])) < largest / 2
     for slot in range(slots):
         generation.release(slot)
     assert arrays() == []
