@@ -158,7 +158,16 @@ def in_random_layout(rng, *shape, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 1, 1), (5, 8, 70), (13, 33, 8), (131, 64, 97), (40, 2200, 90), (1100, 30, 600), (3, 40, 300, 170)],
+    [
+        (1, 1, 1),
+        (5, 8, 70),
+        (13, 33, 8),
+        (131, 64, 97),
+        (40, 2200, 90),
+        (140, 1101, 601),
+        (1100, 30, 600),
+        (3, 40, 300, 170),
+    ],
     ids=str,
 )
 def test_matmul_kernel_equals_pytorch(sizes, dtype, monkeypatch):

@@ -11,6 +11,7 @@ constexpr int TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES;  // a tile's sums fil
 constexpr int NARROW_ROWS = 2 * TILE_ROWS;                  // of a tile that is one vector wide, as for an adapter
 // A thread's share is computed a block at a time. The depth is in words. All three are tuned.
 constexpr int BLOCK_ROWS = 1056, BLOCK_COLUMNS = 512, BLOCK_DEPTH = 1024;
+constexpr int AT_ONCE_DEPTH = 512;             // of a block whose panels are all packed at once
 constexpr int A_STRIDE = BLOCK_DEPTH + LANES;  // not a power of two, so that rows do not compete for the cache's sets
 constexpr int PACKING_COST = 16;               // packing a number takes as long as multiplying it this many times
 constexpr int64_t MIN_SHARED_PRODUCTS = 1 << 21;
@@ -54,7 +55,7 @@ static Matrix transposed(Matrix x) { return {x.data, x.column_stride, x.row_stri
 
 // Each thread keeps one. It is not zeroed, so pages that no product has needed take no memory.
 struct alignas(64) Scratch {
-    float b[BLOCK_DEPTH * PANEL];
+    float b[std::max(BLOCK_DEPTH * PANEL, AT_ONCE_DEPTH * BLOCK_COLUMNS)];
     float a[(BLOCK_ROWS + LANES) * A_STRIDE];
     float sums[BLOCK_ROWS * BLOCK_COLUMNS];  // over the earlier parts of the depth
 };
@@ -129,10 +130,35 @@ static void multiply_panel(Target target, const float* a, int64_t a_row, const f
     target.out.bfloat ? run((BFloat*)target.out.data) : run((float*)target.out.data);
 }
 
+// Calls visit(done, width, panel) for each panel: the columns before it, its packed width, and its own columns.
+template <typename Visit>
+INLINE void for_each_panel(Range columns, Visit visit) {
+    for (int done = 0, width; done < columns.count; done += width) {
+        width = columns.count - done > PANEL / 2 ? PANEL : LANES;
+        visit(done, width, Range{columns.first + done, std::min(width, columns.count - done)});
+    }
+}
+
+// Packs the panels of `b` one behind the other, each with `words` rows. It reads `b` from its first row to its last.
+template <typename T>
+static void pack_all_panels(float* to, int words, Matrix b) {
+    constexpr int ROWS = LANES * PER_WORD<T>;
+    for (int first = 0; first < b.rows; first += ROWS)
+        for_each_panel({0, b.columns}, [&](int done, int width, Range panel) {
+            Matrix rows = part(b, {first, std::min(ROWS, b.rows - first)}, panel);
+            pack_operand<T, TRANSPOSED>(to + done * words + first / PER_WORD<T> * width, width, transposed(rows));
+        });
+}
+
 // For each part of the depth, `a` is packed if need be, and then multiplied by one panel of `b` after the other.
 template <typename T>
 static void multiply_block(const Product& p, Range rows, Range columns, Scratch* scratch) {
-    for_each_block({0, p.a.columns}, BLOCK_DEPTH * PER_WORD<T>, LANES * PER_WORD<T>, [&](Range depth) {
+    // In bfloat16 a panel is only 128 bytes of each row of `b`. From many rows, as in a weight's gradient, such short
+    // pieces load more slowly than they are multiplied.
+    bool is_deep = p.a.columns >= AT_ONCE_DEPTH;
+    bool all_at_once = PER_WORD<T> == 2 && p.b.column_stride == 1 && is_deep && rows.count >= PANEL;
+    int most_words = all_at_once ? AT_ONCE_DEPTH : BLOCK_DEPTH;
+    for_each_block({0, p.a.columns}, most_words * PER_WORD<T>, LANES * PER_WORD<T>, [&](Range depth) {
         const float* a = scratch->a;
         int64_t a_row = A_STRIDE;
         if (is_packed<T>(p.a) && rows.count >= NARROW_ROWS) {
@@ -141,22 +167,28 @@ static void multiply_block(const Product& p, Range rows, Range columns, Scratch*
         } else {
             pack_operand<T, STRAIGHT>(scratch->a, A_STRIDE, part(p.a, rows, depth));
         }
-        int words = round_up(depth.count, PER_WORD<T>) / PER_WORD<T>;
-        for (int done = 0, width; done < columns.count; done += width) {
-            width = columns.count - done > PANEL / 2 ? PANEL : LANES;
-            Range panel{columns.first + done, std::min(width, columns.count - done)};
-            pack_operand<T, TRANSPOSED>(scratch->b, width, transposed(part(p.b, depth, panel)));
+        int words = round_up(depth.count, PER_WORD<T>) / PER_WORD<T>, padded_words = round_up(words, LANES);
+        if (all_at_once) pack_all_panels<T>(scratch->b, padded_words, part(p.b, depth, columns));
+        for_each_panel(columns, [&](int done, int width, Range panel) {
+            float* b = scratch->b;
+            Matrix next = part(p.b, depth, {panel.first + width, std::clamp(columns.count - done - width, 0, width)});
+            if (all_at_once) {
+                b += done * padded_words;
+                int row = width * sizeof(float) / sizeof(T);
+                if (next.columns) next = {b + width * padded_words, row, 1, words, row, p.b.bfloat};
+            } else {
+                pack_operand<T, TRANSPOSED>(b, width, transposed(part(p.b, depth, panel)));
+            }
             // All parts of the depth but the last leave their sums in the scratch.
             float* sums = scratch->sums + done * rows.count;
             const float* earlier = depth.first ? sums : nullptr;
             Target target{{sums, width, 1, rows.count, width}, earlier, 1, 0};
             if (depth.first + depth.count == p.a.columns) target = {part(p.out, rows, panel), earlier, p.alpha, p.beta};
-            Matrix next = part(p.b, depth, {panel.first + width, std::clamp(columns.count - done - width, 0, width)});
             if (width == PANEL)
-                multiply_panel<T, TILE_ROWS, TILE_VECTORS>(target, a, a_row, scratch->b, words, next);
+                multiply_panel<T, TILE_ROWS, TILE_VECTORS>(target, a, a_row, b, words, next);
             else
-                multiply_panel<T, NARROW_ROWS, 1>(target, a, a_row, scratch->b, words, next);
-        }
+                multiply_panel<T, NARROW_ROWS, 1>(target, a, a_row, b, words, next);
+        });
     });
 }
 
