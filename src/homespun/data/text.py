@@ -269,13 +269,17 @@ class TextDataset:
         ring_starts = ring_ends - lengths
         wrapped = ring_positions % ring_ends[-1]
         span_index = np.searchsorted(ring_ends, wrapped, side="right")
-        file_positions = wrapped + (file_starts - ring_starts)[span_index]
+        file_positions = (wrapped + (file_starts - ring_starts)[span_index]).ravel()
 
-        # The file is mapped anew for each row: a lasting map would add every page ever read to the process's memory.
-        rows = [
-            np.memmap(self.path, self.dtype, mode="r")[row].astype(np.int32) for row in np.atleast_2d(file_positions)
-        ]
-        return np.stack(rows).reshape(ring_positions.shape)
+        # Each run of consecutive tokens is one read. A memory map would add its pages to the process's memory.
+        run_starts = np.flatnonzero(np.diff(file_positions, prepend=-2) != 1)
+        token_bytes = np.dtype(self.dtype).itemsize
+        runs = []
+        with self.path.open("rb") as file:
+            for start, end in pairwise([*run_starts, len(file_positions)]):
+                file.seek(file_positions[start] * token_bytes)
+                runs.append(file.read((end - start) * token_bytes))
+        return np.frombuffer(b"".join(runs), self.dtype).astype(np.int32).reshape(ring_positions.shape)
 
 
 def _inside(spans: Sequence[Span], bounds: Span) -> list[Span]:
