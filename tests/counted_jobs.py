@@ -22,7 +22,8 @@ from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.offload_terms import pass_tokens
 from homespun.backends.torch import layers
 from homespun.backends.workload import Workload
-from homespun.data.batching import IGNORE_INDEX, PAD_MULTIPLE, Example, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, PAD_MULTIPLE, Example
+from homespun.data.packing import split_micro_batches
 from homespun.hardware.known_devices import known_device
 from homespun.inference.scheduler import PREFILL_CHUNK
 from homespun.model.config import read_model_config

@@ -16,7 +16,8 @@ import numpy as np
 
 from homespun.backends.batch_generation import Feed
 from homespun.backends.engine import ExecutionConfig, open_engine
-from homespun.data.batching import Example, split_micro_batches
+from homespun.data.batching import Example
+from homespun.data.packing import split_micro_batches
 from homespun.hardware.devices import find_device, import_mlx
 from homespun.model.config import read_model_config
 from homespun.model.lora import LoraConfig

@@ -14,12 +14,13 @@ from chat_support import CHATML, chat, shown, tune, write_chats, write_model
 from support import column, write_rows
 
 import homespun
-from homespun.data.batching import IGNORE_INDEX, Example, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Example
 from homespun.data.chat_encoding import encode_chat
 from homespun.data.chat_template import ChatTemplate
 from homespun.data.dataset import DatasetOptions
 from homespun.data.formats import read_chat
 from homespun.data.kinds import CHAT
+from homespun.data.packing import split_micro_batches
 from homespun.data.readers import tables
 from homespun.data.readers.rows import ReadOptions
 from homespun.data.tokenizer import Tokenizer

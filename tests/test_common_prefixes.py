@@ -19,7 +19,8 @@ import homespun
 from homespun.backends import time_terms
 from homespun.backends.costs import costs_for
 from homespun.backends.torch import cuda_costs
-from homespun.data.batching import IGNORE_INDEX, MAX_SHARING, Batch, Example, common_prefix, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Batch, Example
+from homespun.data.packing import MAX_SHARING, common_prefix, split_micro_batches
 from homespun.planning.memory import memory_parts
 from homespun.planning.planner import execution_to_json, plan_run
 from homespun.settings.schema import Settings
@@ -159,7 +160,7 @@ def test_a_run_computes_its_system_prompt_once_and_has_the_same_losses(device, c
 def test_eval_computes_the_system_prompt_once(computed, monkeypatch):
     shared = homespun.eval("base", "chats.jsonl", device="cpu", seq_len=1024)
     assert computed[0] < 0.5
-    monkeypatch.setattr("homespun.data.batching.MIN_SAVING", 1)
+    monkeypatch.setattr("homespun.data.packing.MIN_SAVING", 1)
     assert shared.loss == pytest.approx(homespun.eval("base", "chats.jsonl", device="cpu", seq_len=1024).loss, rel=1e-5)
     assert computed[-1] == 1
 

@@ -10,7 +10,8 @@ from family_support import our_name, tiny_config, tiny_model
 from support import DEVICES, TINY, column, train
 from test_new_families import engine_for
 
-from homespun.data.batching import Example, split_micro_batches
+from homespun.data.batching import Example
+from homespun.data.packing import split_micro_batches
 from homespun.objectives.expert_balance import ExpertBalance
 from homespun.optim.rules import Optimizer
 

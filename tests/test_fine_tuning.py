@@ -30,7 +30,8 @@ from support import (
 import homespun
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.torch.compiling import can_compile
-from homespun.data.batching import IGNORE_INDEX, Batch, Example, split_micro_batches, trained_tokens
+from homespun.data.batching import IGNORE_INDEX, Batch, Example, trained_tokens
+from homespun.data.packing import split_micro_batches
 from homespun.hardware.devices import find_device, installed
 from homespun.inference.loading import load_engine
 from homespun.loading.adapters import PEFT_PREFIX, Adapter

@@ -16,7 +16,8 @@ from homespun.backends.torch import compiling, flex, kernels
 from homespun.backends.torch.block_attention import BlockSparseAttention
 from homespun.backends.torch.hf_attention import choose_kernels_for
 from homespun.backends.torch.kernels import sdpa
-from homespun.data.batching import Batch, Example, split_micro_batches
+from homespun.data.batching import Batch, Example
+from homespun.data.packing import split_micro_batches
 from homespun.hardware.devices import Device, find_device
 from homespun.model import block_mask
 from homespun.model.config import read_model_config

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from homespun.backends.torch import kernels, layers
 from homespun.backends.torch.kernels import onednn
-from homespun.data.batching import IGNORE_INDEX, Batch, Example, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Batch, Example
+from homespun.data.packing import split_micro_batches
 from homespun.optim.rules import Optimizer, Rates
 
 ATEN = torch.ops.aten

@@ -21,7 +21,8 @@ from test_mlx_fast_paths import (
 )
 
 from homespun.backends import fast_paths
-from homespun.data.batching import Batch, split_micro_batches
+from homespun.data.batching import Batch
+from homespun.data.packing import split_micro_batches
 from homespun.hardware.devices import import_mlx
 from homespun.model.config import read_model_config
 from homespun.model.lora import LoraConfig

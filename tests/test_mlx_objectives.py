@@ -19,7 +19,8 @@ from test_mlx_offload import engines, everything, several_slabs, step  # noqa: F
 from transformers import AutoModelForCausalLM
 
 from homespun.backends.engine import ExecutionConfig, open_engine
-from homespun.data.batching import IGNORE_INDEX, Batch, Example, SoftTargets, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Batch, Example, SoftTargets
+from homespun.data.packing import split_micro_batches
 from homespun.hardware.devices import find_device, import_mlx
 from homespun.loading.sources import open_model
 from homespun.model.spec import ModelSpec

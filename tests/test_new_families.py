@@ -10,7 +10,8 @@ from family_support import MODELS, our_name, tensors_of, tiny_model
 from support import DEVICES
 
 from homespun.backends.engine import ExecutionConfig, open_engine
-from homespun.data.batching import Example, split_micro_batches
+from homespun.data.batching import Example
+from homespun.data.packing import split_micro_batches
 from homespun.hardware.devices import find_device
 from homespun.model.config import read_model_config
 from homespun.model.spec import ModelSpec

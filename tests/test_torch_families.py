@@ -14,7 +14,8 @@ from family_support import our_name, tensors_of, tiny_config, tiny_model
 
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.torch import compiling, linear
-from homespun.data.batching import IGNORE_INDEX, Example, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Example
+from homespun.data.packing import split_micro_batches
 from homespun.errors import InputError
 from homespun.hardware.devices import find_device
 from homespun.hardware.known_devices import known_device

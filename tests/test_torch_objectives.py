@@ -16,7 +16,8 @@ from test_torch_offload import cases, engine_for, everything, small_pieces, step
 
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.torch import compiling, kernels
-from homespun.data.batching import IGNORE_INDEX, MAX_SHARING, Batch, Example, SoftTargets, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Batch, Example, SoftTargets
+from homespun.data.packing import MAX_SHARING, split_micro_batches
 from homespun.hardware.known_devices import known_device
 from homespun.model.config import read_model_config, trust_and_apply_pattern
 from homespun.model.spec import ModelSpec

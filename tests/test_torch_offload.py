@@ -24,7 +24,8 @@ from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.torch import compiling, linear
 from homespun.backends.torch.kernels import allocator
 from homespun.backends.torch.offload import by_layer, copies
-from homespun.data.batching import Batch, split_micro_batches
+from homespun.data.batching import Batch
+from homespun.data.packing import split_micro_batches
 from homespun.hardware import memory
 from homespun.hardware.devices import find_device
 from homespun.loading.sources import open_model

@@ -10,7 +10,7 @@ from family_support import tensors_of, tiny_model
 from test_torch_families import SEQ_LEN, VARIED, adapted, assert_close, chats, engine_for, our_gradients, spec_of
 
 from homespun.backends.torch import compiling, layers, linear
-from homespun.data.batching import split_micro_batches
+from homespun.data.packing import split_micro_batches
 from homespun.model.spec import ModelSpec
 
 TILE = 24  # which divides no micro-batch here

@@ -17,9 +17,10 @@ from homespun.backends.batch_generation import Feed
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.image_loader import ImageLoader
 from homespun.backends.torch.hf_inspect import locate_tensors
-from homespun.data.batching import split_micro_batches, trained_tokens
+from homespun.data.batching import trained_tokens
 from homespun.data.chat import open_chats
 from homespun.data.dataset import DatasetOptions
+from homespun.data.packing import split_micro_batches
 from homespun.data.readers.rows import ReadOptions
 from homespun.hardware.devices import find_device
 from homespun.loading.sources import open_model

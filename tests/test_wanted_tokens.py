@@ -13,7 +13,8 @@ from test_torch_offload import cases, engine_for, everything, step
 from homespun.backends import time_terms
 from homespun.backends.torch import cuda_costs
 from homespun.backends.wanted_tokens import skips_unwanted
-from homespun.data.batching import Batch, split_micro_batches
+from homespun.data.batching import Batch
+from homespun.data.packing import split_micro_batches
 from homespun.planning.memory import memory_parts
 
 DEVICES = [

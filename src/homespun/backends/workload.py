@@ -13,9 +13,10 @@ from homespun.backends.engine import ExecutionConfig
 from homespun.backends.layer_shape import LayerShape, layer_shapes
 from homespun.backends.objective_work import NEXT_TOKEN_WORK, ObjectiveWork
 from homespun.backends.shared_prefixes import can_share_prefixes
-from homespun.data.batching import MAX_SHARING, MIN_SAVING, PAD_MULTIPLE, Batch, by_row, common_prefix, count_tokens
+from homespun.data.batching import PAD_MULTIPLE, Batch, by_row, count_tokens
 from homespun.data.dataset import Dataset
 from homespun.data.image_grid import ImageGrid
+from homespun.data.packing import MAX_SHARING, MIN_SAVING, common_prefix
 from homespun.model.spec import ModelSpec, layer_of
 from homespun.model.tensors import TensorSpec
 from homespun.offload.config import layer_matrices, table_tensors

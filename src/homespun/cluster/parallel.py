@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from homespun.backends.engine import Engine
-from homespun.data.batching import Batch, Example, split_micro_batches
+from homespun.data.batching import Batch, Example
+from homespun.data.packing import split_micro_batches
 from homespun.optim.rules import Rates
 from homespun.storage.safetensors_io import Array
 

@@ -1,10 +1,8 @@
-"""Examples, and how a step's examples are divided into micro-batches."""
+"""Examples, and the micro-batch that an engine takes. packing.py divides a step's examples into those."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +13,6 @@ from homespun.units import round_up
 IGNORE_INDEX = -1  # the target of a position that is not trained on
 NO_ROW = -1  # the row of a sequence that only fills a micro-batch
 PAD_MULTIPLE = 32  # sizes are rounded up to this, because every distinct shape leaves kernels and buffers in a cache
-# Where prefixes are shared, a micro-batch's whole sequences may have this many times the tokens that it has room for.
-# One mixer at a time sees them all, so this bounds its temporaries.
-MAX_SHARING = 4
-MIN_SAVING = 1 / 32  # different rows share their prefixes only if that saves over this share of their tokens
 GOLDEN_RATIO_32 = 0x9E3779B1  # 2**32 / phi, the multiplier of Fibonacci hashing
 
 
@@ -57,9 +51,6 @@ class Example(NamedTuple):
     @property
     def key(self) -> ExampleKey:
         return self.row, self.branch
-
-
-Group = list[Example]  # of one row, which go in one micro-batch
 
 
 class LossTargets(NamedTuple):
@@ -120,11 +111,11 @@ class Batch:
 
         With `across_rows` as well, so it does of the prompts of different rows.
         """
-        shared = _shared_lengths(examples, across_rows) if share else ()
+        shared = shared_lengths(examples, across_rows) if share else ()
         return cls(
             inputs=np.concatenate([example.inputs for example in examples]),
             targets=np.concatenate([example.targets for example in examples]),
-            weights=np.concatenate([_weights(example) for example in examples], dtype=np.float32),
+            weights=np.concatenate([target_weights(example) for example in examples], dtype=np.float32),
             lengths=tuple(len(example.inputs) for example in examples),
             unpadded_lengths=tuple(len(example.inputs) - example.padding for example in examples),
             dropout_seeds=tuple(example.dropout_seed for example in examples),
@@ -207,34 +198,6 @@ class Batch:
         )
 
 
-def split_micro_batches(
-    examples: Sequence[Example], rows: int, row_length: int, pack: bool, share: bool = False, row_sharing: float = 0
-) -> list[Batch]:
-    """Micro-batches of at most `rows` x `row_length` tokens, the largest first.
-
-    A row's examples stay together if they fit.
-    With `pack`, sequences of different lengths share a micro-batch. Without it, they are padded to length buckets.
-    With `share` as well, the prefix that a row's examples have in common is computed once, and counts once.
-    With `row_sharing` too, so is a prefix of different rows. See the field of that name in ExecutionConfig.
-    """
-    capacity = rows * row_length
-    if pack and share and row_sharing:
-        groups = _by_tokens(_groups(examples, partial(_packed_size, share=True), capacity))
-        if sum(_common_prefixes(groups)) > MIN_SAVING * count_tokens(examples):
-            return _pack_by_prefix(groups, capacity, row_sharing)
-    if all(len(example.inputs) == row_length and not example.branch for example in examples):
-        return [Batch.of(examples[start : start + rows]) for start in range(0, len(examples), rows)]
-    if pack:
-        return _pack(_groups(examples, partial(_packed_size, share=share), capacity), capacity, share)
-    return _pad_to_buckets(_groups(examples, partial(_padded_size, row_length=row_length), capacity), rows, row_length)
-
-
-def bucket(length: int) -> int:
-    """The padded length. There are four buckets for each doubling, so padding averages under a tenth of a long row."""
-    eighth_of_next_power = 1 << max((length - 1).bit_length() - 3, 0)
-    return round_up(length, max(PAD_MULTIPLE, eighth_of_next_power))
-
-
 def by_row(examples: Sequence[Example]) -> list[list[Example]]:
     """The examples of each row together. A row begins at each branch 0."""
     rows: list[list[Example]] = []
@@ -250,12 +213,6 @@ def numbered(examples: Sequence[Example]) -> list[Example]:
     return [example._replace(row=index) for index, row in enumerate(by_row(examples)) for example in row]
 
 
-def common_prefix(examples: Sequence[Example]) -> float:
-    """How many tokens the average row after the first would save if all of these were in one micro-batch."""
-    rows = _by_tokens(by_row(examples))
-    return sum(_common_prefixes(rows)) / max(len(rows) - 1, 1)
-
-
 def count_tokens(examples: Sequence[Example]) -> int:
     return sum(len(example.inputs) for example in examples)
 
@@ -264,137 +221,27 @@ def trained_tokens(examples: Sequence[Example]) -> int:
     return sum(int((example.targets != IGNORE_INDEX).sum()) for example in examples)
 
 
-def _groups(examples: Sequence[Example], size: Callable[[Group], int], capacity: int) -> list[Group]:
-    """The examples of each row, cut into several groups only where they are too many for a micro-batch."""
-    groups: list[Group] = []
-    for example in examples:
-        if groups and _are_siblings(groups[-1][-1], example) and size([*groups[-1], example]) <= capacity:
-            groups[-1].append(example)
-        else:
-            groups.append([example])
-    return groups
-
-
-def _are_siblings(before: Example, example: Example) -> bool:
+def are_siblings(before: Example, example: Example) -> bool:
     return example.row == before.row and example.branch > before.branch
 
 
-def _shared_lengths(examples: Sequence[Example], across_rows: bool = False) -> tuple[int, ...]:
-    return 0, *(_shared_length(before, example, across_rows) for before, example in pairwise(examples))
+def shared_lengths(examples: Sequence[Example], across_rows: bool = False) -> tuple[int, ...]:
+    return 0, *(shared_length(before, example, across_rows) for before, example in pairwise(examples))
 
 
-def _shared_length(before: Example, example: Example, across_rows: bool) -> int:
+def shared_length(before: Example, example: Example, across_rows: bool) -> int:
     """Each sequence keeps at least its last token for itself, and its trained ones if it begins another row.
 
     So however many rows share a prompt, the head has no more positions than there are tokens to compute.
     """
-    are_siblings = _are_siblings(before, example)
-    if not (are_siblings or across_rows) or before.dropout_seed != example.dropout_seed or example.image_refs:
+    in_one_row = are_siblings(before, example)
+    if not (in_one_row or across_rows) or before.dropout_seed != example.dropout_seed or example.image_refs:
         return 0
     limit = min(len(before.inputs) - before.padding, len(example.inputs) - example.padding - 1)
     is_own = before.inputs[:limit] != example.inputs[:limit]
-    if not are_siblings:
+    if not in_one_row:
         is_own |= example.targets[:limit] != IGNORE_INDEX
     return int(is_own.argmax()) if is_own.any() else limit
-
-
-def _by_tokens(groups: list[Group]) -> list[Group]:
-    """In lexicographic order, where each has its longest common prefix with a neighbor."""
-    return sorted(groups, key=lambda group: group[0].inputs.astype(np.int32, copy=False).tobytes())
-
-
-def _common_prefixes(groups: list[Group]) -> list[int]:
-    """For each group, the tokens that it shares with the one before."""
-    return [0, *(_shared_length(before[-1], group[0], across_rows=True) for before, group in pairwise(groups))]
-
-
-def _computed_tokens(examples: Sequence[Example], share: bool, across_rows: bool = False) -> int:
-    return count_tokens(examples) - (sum(_shared_lengths(examples, across_rows)) if share else 0)
-
-
-def _packed_size(group: Group, share: bool) -> int:
-    return max(_computed_tokens(group, share), -(-count_tokens(group) // MAX_SHARING))
-
-
-def _longest(group: Group) -> int:
-    return max(len(example.inputs) for example in group)
-
-
-def _padded_size(group: Group, row_length: int) -> int:
-    return len(group) * min(bucket(_longest(group)), row_length)
-
-
-def _pack(groups: list[Group], capacity: int, share: bool) -> list[Batch]:
-    """First-fit decreasing: each group goes in the first micro-batch that has room for it."""
-    sized = sorted(((_packed_size(group, share), group) for group in groups), key=lambda pair: -pair[0])
-    bins: list[list[Example]] = []
-    filled: list[int] = []
-    for size, group in sized:
-        for index, used in enumerate(filled):
-            if used + size <= capacity:
-                bins[index] += group
-                filled[index] += size
-                break
-        else:
-            bins.append(list(group))
-            filled.append(size)
-    return [_padded_batch(examples, capacity, share) for examples in bins]
-
-
-def _pack_by_prefix(groups: list[Group], capacity: int, row_sharing: float) -> list[Batch]:
-    """First fit, for groups in the order of their tokens. Each takes room only for what it adds to a micro-batch."""
-    bins: list[list[Example]] = []
-    computed: list[int] = []
-    whole: list[int] = []
-    for group, most_shared in zip(groups, _common_prefixes(groups), strict=True):
-        size, whole_size = _computed_tokens(group, share=True), count_tokens(group)
-        for index, examples in enumerate(bins):
-            if computed[index] + size - most_shared > capacity or whole[index] + whole_size > row_sharing * capacity:
-                continue
-            added = size - _shared_length(examples[-1], group[0], across_rows=True)
-            if computed[index] + added <= capacity:
-                examples += group
-                computed[index] += added
-                whole[index] += whole_size
-                break
-        else:
-            bins.append(list(group))
-            computed.append(size)
-            whole.append(whole_size)
-    batches = [_padded_batch(examples, capacity, share=True, across_rows=True) for examples in bins]
-    return sorted(batches, key=lambda batch: -batch.computed_tokens)
-
-
-def _padded_batch(examples: list[Example], capacity: int, share: bool, across_rows: bool = False) -> Batch:
-    tokens = _computed_tokens(examples, share, across_rows)
-    last = _pad(examples[-1], min(round_up(tokens, PAD_MULTIPLE), capacity) - tokens)
-    return Batch.of([*examples[:-1], last], share, across_rows)
-
-
-def _pad_to_buckets(groups: list[Group], rows: int, row_length: int) -> list[Batch]:
-    """For attention that takes only rows of one length. The groups of one bucket share a micro-batch."""
-    batches = []
-    remaining = sorted(groups, key=lambda group: -_longest(group))
-    while remaining:
-        length = min(bucket(_longest(remaining[0])), row_length)
-        room = rows * row_length // length
-        candidates = remaining[: bisect_right(list(accumulate(map(len, remaining[:room]))), room)]
-        in_bucket = sum(bucket(_longest(group)) >= length for group in candidates)
-        count = 1 << (in_bucket.bit_length() - 1)  # rounded down to a power of two, to keep the shapes few
-        examples = [example for group in remaining[:count] for example in group]
-        batches.append(Batch.of([_pad(example, length - len(example.inputs)) for example in examples]))
-        remaining = remaining[count:]
-    return batches
-
-
-def _pad(example: Example, count: int) -> Example:
-    """Padding follows the example, so causal attention hides it from every real token."""
-    return example._replace(
-        inputs=np.pad(example.inputs, (0, count)),
-        targets=np.pad(example.targets, (0, count), constant_values=IGNORE_INDEX),
-        weights=np.pad(_weights(example), (0, count)),
-        padding=example.padding + count,
-    )
 
 
 def _joined_soft_targets(examples: Sequence[Example]) -> SoftTargets | None:
@@ -404,5 +251,5 @@ def _joined_soft_targets(examples: Sequence[Example]) -> SoftTargets | None:
     return SoftTargets(np.concatenate([part.ids for part in parts]), np.concatenate([part.weights for part in parts]))
 
 
-def _weights(example: Example) -> Array:
+def target_weights(example: Example) -> Array:
     return np.ones(len(example.inputs), np.float32) if example.weights is None else example.weights

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from homespun.backends.engine import Engine
-from homespun.data.batching import IGNORE_INDEX, Batch, Example, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Batch, Example
+from homespun.data.packing import split_micro_batches
 from homespun.data.tokenizer import Tokenizer
 from homespun.errors import HomespunError
 from homespun.loading.vocabulary import require_embedded

@@ -16,7 +16,8 @@ from homespun.backends.engine import Engine, ExecutionConfig, open_engine, sum_a
 from homespun.backends.gradient_buckets import gradient_buckets
 from homespun.backends.sampling import Draw, LogitFilters
 from homespun.backends.shared_prefixes import can_share_prefixes
-from homespun.data.batching import Batch, Example, split_micro_batches
+from homespun.data.batching import Batch, Example
+from homespun.data.packing import split_micro_batches
 from homespun.hardware.devices import Device, Precision
 from homespun.model.architecture import ModelConfig
 from homespun.model.layers import AttentionConfig, LayerConfig, MlpConfig

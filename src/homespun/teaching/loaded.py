@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from homespun.backends.engine import Engine, ExecutionConfig
-from homespun.data.batching import Example, ExampleKey, split_micro_batches
+from homespun.data.batching import Example, ExampleKey
+from homespun.data.packing import split_micro_batches
 from homespun.errors import HomespunError
 from homespun.objectives.base import TopLogprobs
 from homespun.storage.safetensors_io import Array

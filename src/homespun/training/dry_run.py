@@ -9,7 +9,8 @@ import numpy as np
 
 from homespun.backends.engine import Engine
 from homespun.backends.workload import Workload
-from homespun.data.batching import IGNORE_INDEX, Batch, Example, SoftTargets, split_micro_batches
+from homespun.data.batching import IGNORE_INDEX, Batch, Example, SoftTargets
+from homespun.data.packing import split_micro_batches
 from homespun.inference.sampler import Sampler
 from homespun.inference.scheduler import Request, Scheduler
 from homespun.scoring.perplexity import score_batches

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from homespun.backends.engine import optimizer_state_names
 from homespun.cluster.parallel import Parallel
-from homespun.data.batching import Example, split_micro_batches
+from homespun.data.batching import Example
+from homespun.data.packing import split_micro_batches
 from homespun.errors import HomespunError, RewardError, Stopped
 from homespun.optim.rules import Rates
 from homespun.planning.planner import execution_to_json
