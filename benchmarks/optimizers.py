@@ -1,4 +1,4 @@
-"""The optimizers at their best learning rates: loss against tokens and against wall time.
+"""The optimizers at their best learning rates, on `2m`: loss against tokens and against wall time.
 
 Each rate is doubled or halved until the best has a worse one on both sides. The winners then run again, one at a
 time, for the clock and the plot.
@@ -12,7 +12,7 @@ import numpy as np
 from common import train
 from matplotlib.figure import Figure
 
-from homespun.settings.presets import LEARNING_RATES
+from homespun.settings.presets import BIGRAM_LEARNING_RATES
 
 
 def best_rate(optimizer, settings):
@@ -27,7 +27,7 @@ def best_rate(optimizer, settings):
             print(f"  {optimizer} at {rate:g}: {losses[rate]:.4f}", flush=True)
         return losses[rate]
 
-    rate = LEARNING_RATES[optimizer]
+    rate = BIGRAM_LEARNING_RATES[optimizer]
     for factor in (2, 0.5):
         while loss(rate * factor) < loss(rate):
             rate *= factor
@@ -39,7 +39,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--optimizers", nargs="+", default=list(LEARNING_RATES))
+    parser.add_argument("--optimizers", nargs="+", default=list(BIGRAM_LEARNING_RATES))
     parser.add_argument("--rates", nargs="+", type=float, help="one for each optimizer, in place of the sweep")
     parser.add_argument("--jobs", type=int, default=2, help="one-thread runs side by side, in the sweep")
     parser.add_argument("--plot", type=Path, help="without it, only the sweep runs")
@@ -63,7 +63,7 @@ if __name__ == "__main__":
             for axes, amounts in ((by_tokens, measured.tokens), (by_time, measured.seconds)):
                 axes.plot(np.cumsum(amounts)[14:], losses, label=f"{optimizer}, {rate:g}")
                 axes.grid(alpha=0.25)
-        by_tokens.set(xlabel="tokens", ylabel="training loss, mean of 15 steps", ylim=(None, 7.5))
+        by_tokens.set(xlabel="tokens", ylabel="training loss, mean of 15 steps")
         by_tokens.xaxis.set_major_formatter(lambda count, _: f"{count / 1000:g}k")
         by_time.set(xlabel="seconds")
         by_time.legend()

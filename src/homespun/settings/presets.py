@@ -36,9 +36,9 @@ RELEASED_2M_HEADS = 8
 DEMO = {"vocab_size": 2048, "seq_len": 128, "batch_size": 16}
 
 BASE_WIDTH = 128
-# At BASE_WIDTH.
+# At BASE_WIDTH, from a random init and from the bigram init. The second has more to lose to a large step.
 LEARNING_RATES = {"muon": 8e-3, "shampoo": 6e-3, "adamw": 3e-3, "adam": 3e-3, "lion": 1.2e-3, "sgd": 1.0}
-BIGRAM_SGD_LR = 0.1  # SGD's steps grow with the head's weights, which the bigram init makes larger
+BIGRAM_LEARNING_RATES = {"muon": 8e-3, "shampoo": 3e-3, "adamw": 1.5e-3, "adam": 1.5e-3, "lion": 6e-4, "sgd": 0.06}
 WIDTH_EXPONENT = 0.75  # the rate of a wider model falls with this power of its width
 WEIGHT_DECAYS = {"muon": 0.1, "shampoo": 0.1, "adamw": 0.1, "adam": 0.0, "lion": 0.5, "sgd": 0.0}
 
@@ -73,7 +73,7 @@ def pretraining_defaults(settings: Settings, tokens: float | None = None) -> dic
     tokens = tokens or settings.tokens or (settings.minutes or 0) * TOKENS_PER_MINUTE
     step_tokens = max(preset.min_step_tokens, 2 ** round(math.log2(2 * math.sqrt(tokens or 1))))
     batch_size = settings.batch_size or max(1, step_tokens // seq_len)
-    lr = BIGRAM_SGD_LR if (optimizer, init) == ("sgd", "bigram") else LEARNING_RATES[optimizer]
+    lr = (BIGRAM_LEARNING_RATES if init == "bigram" else LEARNING_RATES)[optimizer]
     lr *= (BASE_WIDTH / max(width, BASE_WIDTH)) ** WIDTH_EXPONENT
 
     defaults = {
