@@ -71,7 +71,9 @@ def sweep_rates(job: Job, plan: DevicePlan, path: Path) -> Sweep:
     best = int(smoothed.argmin())
     if best in (0, len(smoothed) - 1):
         log.warning("The lowest loss is at an end of the sweep, so the best rate may lie beyond it.")
-    suggestion = float(f"{rates[best] / BACK_OFF:.2g}")
+    # The bigram init has little to gain in so few steps, so its loss turns upwards well before the rate is unstable.
+    back_off = 1 if job.config.init == "bigram" and not job.lineage else BACK_OFF
+    suggestion = float(f"{rates[best] / back_off:.2g}")
     draw_sweep(rates, losses, smoothed, suggestion, path)
     return Sweep(suggestion, rates, losses, path)
 
