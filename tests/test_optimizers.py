@@ -227,7 +227,7 @@ def test_the_finder_backs_off_from_the_lowest_loss_unless_it_starts_from_bigrams
     rates = [0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064]
     losses = [7.0, 6.0, 5.0, 4.0, 5.0, 6.0, 7.0]
     monkeypatch.setattr("homespun.training.lr_finder._train_at_rising_rate", lambda *_: (rates, losses))
-    train(steps=1, init=init, lr_sweep="0.001,0.064,7")
+    train(steps=1, init=init, lr_sweep="0.001,0.064,10")
     assert column(key="lr") == [suggestion]
 
 

@@ -12,10 +12,10 @@ def gap(first, second):
 
 
 @pytest.mark.parametrize("device", ["mlx:cpu", *GPUS])
-@pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-3), ("muon", 1e-2)])
-def test_back_ends_agree(device, optimizer, tolerance):
-    train("torch", steps=20, optimizer=optimizer)
-    train("other", steps=20, optimizer=optimizer, device=device, precision="float32")
+@pytest.mark.parametrize(("optimizer", "lr", "tolerance"), [("adamw", 3e-3, 1e-3), ("muon", 8e-3, 1e-2)])
+def test_back_ends_agree(device, optimizer, lr, tolerance):
+    train("torch", steps=20, optimizer=optimizer, lr=lr)
+    train("other", steps=20, optimizer=optimizer, lr=lr, device=device, precision="float32")
     assert gap("torch", "other") < tolerance
     assert column("other")[-1] < column("other")[0] - 0.5
 
