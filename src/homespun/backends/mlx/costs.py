@@ -36,6 +36,9 @@ MAX_QUEUE_BYTES = 2**30
 BLOCKWISE_REUSE = 0.5  # the share of blockwise attention's memory that the MLP's backward pass can have before it
 CPU_RECOMPUTE_SLACK = 1.1
 CPU_DEQUANTIZED_MATRICES = 5  # as large as the largest. With few tokens, they are nearly all that a layer holds
+# For the same reason, the loss holds the buffers of two chunks at once, and reuses few of them (measured).
+CPU_CHUNKS_IN_FLIGHT = 2
+CPU_BYTES_PER_LOGIT = 10
 # On Metal, packed sequences share a call of attention as long as its rows are at most this many times their tokens.
 MAX_ROW_PADDING = 1.5
 STACKED_ROLES = ("adapter", "norm", "bias")  # small tensors, of which those of one shape share an array
@@ -272,8 +275,10 @@ class MlxCosts:
             per_logit = 2 * itemsize
         elif self.device.kind == "metal":
             per_logit = 2 * itemsize + UNFUSED_LOGIT_COPIES * FLOAT32
-        else:
+        elif execution.offload.by_layer:
             per_logit = itemsize + FLOAT32
+        else:
+            per_logit = CPU_BYTES_PER_LOGIT * min(_loss_chunks(workload, execution), CPU_CHUNKS_IN_FLIGHT)
 
         if workload.objective.soft_targets:
             per_logit += itemsize
@@ -312,7 +317,7 @@ class MlxCosts:
         if config.library and config.library.eager_attention:
             return memory_terms.eager_library_attention(workload, execution)
         if not self._has_fused_backward(config):
-            return memory_terms.unfused_attention(workload, execution)
+            return memory_terms.unfused_attention(workload, execution) + _own_masks(workload, execution)
         return _fused_attention_scratch(workload, execution)
 
 
@@ -321,6 +326,17 @@ def _adapter_copies(workload: Workload, execution: ExecutionConfig) -> int:
     itemsize = itemsize_of(execution.precision)
     copies = 2 if itemsize == FLOAT32 else 3
     return copies * itemsize * workload.trained_parameters if workload.model_spec.lora else 0
+
+
+def _loss_chunks(workload: Workload, execution: ExecutionConfig) -> float:
+    """In a micro-batch. The last may be short."""
+    return max(memory_terms.micro_batch_tokens(workload, execution) / execution.loss_chunk, 1)
+
+
+def _own_masks(workload: Workload, execution: ExecutionConfig) -> int:
+    """Each layer makes its own boolean causal mask, and the backward pass casts one of them."""
+    masks = memory_terms.held_at_peak(workload, execution, lambda layer: 1 if layer.heads else 0)
+    return (masks - 1 + itemsize_of(execution.precision)) * workload.seq_len**2 if masks else 0
 
 
 def _fused_attention_scratch(workload: Workload, execution: ExecutionConfig) -> int:
