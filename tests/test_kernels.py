@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from homespun.backends.torch import kernels
-from homespun.backends.torch.kernels import cpu, cpu_matmul, cpu_rows, plain
+from homespun.backends.torch.kernels import cpu, cpu_matmul, cpu_rows, plain, row_autograd
 
 pytestmark = pytest.mark.skipif("cpu.library() is None", reason="no C++ compiler")
 
@@ -108,8 +108,8 @@ def test_glu_kernels_equal_pytorch(tokens, width, activation, dtype):
     gate_up = (torch.randn(tokens, 2 * width) * torch.logspace(-1, 2, tokens)[:, None]).to(dtype)
     activate = F.silu if activation == "silu" else partial(F.gelu, approximate="tanh")
     for ours in (
-        lambda x: cpu_rows.Glu.apply(*x.chunk(2, 1), activation),
-        lambda x: cpu_rows.FusedGlu.apply(x, activation),
+        lambda x: row_autograd.Glu.apply(cpu_rows, *x.chunk(2, 1), activation),
+        lambda x: row_autograd.FusedGlu.apply(cpu_rows, x, activation),
     ):
         assert_same_with_gradients(ours, lambda x: activate(x[:, :width]) * x[:, width:], [gate_up], dtype)
 
@@ -137,7 +137,7 @@ def test_rope_kernel_equals_pytorch(head_dim, dtype):
     cos = torch.cat([angles.cos(), angles.cos()], -1).to(dtype)
     sin = torch.cat([-angles.sin(), angles.sin()], -1).to(dtype)
     assert_same_with_gradients(
-        lambda x: cpu_rows.Rope.apply(x, cos, sin),
+        lambda x: row_autograd.Rope.apply(cpu_rows, x, cos, sin),
         lambda x: plain.apply_rope(x, cos.double(), sin.double()),
         [x],
         dtype,

@@ -49,7 +49,7 @@ FUNCTIONS = {
     "triton_quantized_matmul": f"{KERNELS}.gpu:quantized_matmul",
     "triton_cross_entropy": f"{KERNELS}.gpu:cross_entropy",
     "triton_rms_norm": f"{KERNELS}.gpu:rms_norm",
-    "triton_swiglu": f"{KERNELS}.gpu:swiglu",
+    "triton_swiglu": f"{KERNELS}.gpu:glu",
     "triton_rope": f"{KERNELS}.gpu:rope",
     "triton_decode_attention": f"{KERNELS}.gpu:decode_attention",
     "triton_experts": f"{KERNELS}.gpu:expert_matmul",

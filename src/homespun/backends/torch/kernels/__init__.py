@@ -5,6 +5,7 @@
     cpu_matmul.py     Matrix products on AMD's recent processors, with cpu_matmul.cpp.
     cpu_decode.py     Those for generating, with cpu_decode.cpp.
     gpu.py            Our own kernels for GPUs, which are written in triton_kernels.py and run by triton_launch.py.
+    row_autograd.py   The gradients of the activations and rotary positions of gpu.py and cpu_rows.py.
     allocator.py      The memory of a CPU's tensors while it offloads, with allocator.cpp.
     onednn.py         PyTorch's other CPU library for matrix products.
     sdpa.py           Attention on PyTorch's fused kernels.
@@ -40,6 +41,7 @@ from homespun.backends.torch.kernels import (
     sdpa,
 )
 from homespun.backends.torch.kernels.cpu import library
+from homespun.backends.torch.kernels.row_autograd import FusedGlu, Glu, Rope, RowKernels
 from homespun.backends.torch.kernels.triton_launch import has_triton
 from homespun.backends.torch.shared_prefixes import SharedPrefixes, mix
 from homespun.model.layers import Activation, GatedDeltaConfig
@@ -81,6 +83,12 @@ def uses_triton(path: str, x: Tensor) -> bool:
     if torch.compiler.is_compiling() or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return False
     return fast_paths.enabled(path) and has_triton(x.device)  # a Triton that is off is not even imported
+
+
+def _row_kernels(triton_path: str, x: Tensor) -> RowKernels | None:
+    if uses_triton(triton_path, x):
+        return gpu
+    return cpu_rows if _has_cpu_rows(x) else None
 
 
 def attention(
@@ -151,10 +159,8 @@ def gated_delta(
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions on (tokens, heads, head_dim). The first half of `sin` is negated already."""
     has_row_for_each_token = cos.shape == (len(x), 1, x.shape[-1])
-    if uses_triton("triton_rope", x) and has_row_for_each_token:
-        return gpu.Rope.apply(x, cos, sin) if torch.is_grad_enabled() else gpu.rope(x, cos, sin)
-    if has_row_for_each_token and x.dtype == cos.dtype and _has_cpu_rows(x):
-        return cpu_rows.Rope.apply(x, cos, sin) if torch.is_grad_enabled() else cpu_rows.rope(x, cos, sin)
+    if has_row_for_each_token and x.dtype == cos.dtype and (own := _row_kernels("triton_rope", x)):
+        return Rope.apply(own, x, cos, sin) if torch.is_grad_enabled() else own.rope(x, cos, sin)
     return plain.apply_rope(x, cos, sin)
 
 
@@ -174,10 +180,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tenso
 def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """`activation(gate) * up`, on (tokens, features)."""
     is_training = torch.is_grad_enabled()
-    if uses_triton("triton_swiglu", gate):
-        return gpu.Glu.apply(gate, up, activation) if is_training else gpu.swiglu(gate, up, activation)
-    if _has_cpu_rows(gate):
-        return cpu_rows.Glu.apply(gate, up, activation) if is_training else cpu_rows.glu(gate, up, activation)
+    if own := _row_kernels("triton_swiglu", gate):
+        return Glu.apply(own, gate, up, activation) if is_training else own.glu(gate, up, activation)
     if activation == "silu":
         return plain.SwiGlu.apply(gate, up) if is_training else F.silu(gate).mul_(up)
     return plain.GeGlu.apply(gate, up) if is_training else F.gelu(gate, approximate="tanh").mul_(up)
@@ -185,10 +189,8 @@ def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 def fused_glu(gate_up: Tensor, activation: Activation) -> Tensor:
     """`glu` of the two halves of one product. With our kernels, their gradients need no concatenating."""
-    if torch.is_grad_enabled() and uses_triton("triton_swiglu", gate_up):
-        return gpu.FusedGlu.apply(gate_up, activation)
-    if torch.is_grad_enabled() and _has_cpu_rows(gate_up):
-        return cpu_rows.FusedGlu.apply(gate_up, activation)
+    if torch.is_grad_enabled() and (own := _row_kernels("triton_swiglu", gate_up)):
+        return FusedGlu.apply(own, gate_up, activation)
     gate, up = gate_up.chunk(2, 1)
     return glu(gate, up, activation)
 

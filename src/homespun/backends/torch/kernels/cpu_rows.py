@@ -49,37 +49,10 @@ def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-class Glu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.activation = activation
-        return glu(gate, up, activation)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        gate, up = ctx.saved_tensors
-        grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-        _call("glu_backward", gate, up, grad, grad_gate, grad_up, *_COEFFICIENTS[ctx.activation])
-        return grad_gate, grad_up, None
-
-
-class FusedGlu(torch.autograd.Function):
-    """The input is the gate and then `up`, side by side. Its gradient is written as one tensor too."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, activation: Activation) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        ctx.activation = activation
-        gate, up = gate_up.chunk(2, 1)
-        return glu(gate, up, activation)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (gate_up,) = ctx.saved_tensors
-        grad_gate_up = gate_up.new_empty(gate_up.shape)
-        _call("glu_backward", *gate_up.chunk(2, 1), grad, *grad_gate_up.chunk(2, 1), *_COEFFICIENTS[ctx.activation])
-        return grad_gate_up, None
+def glu_backward(
+    gate: Tensor, up: Tensor, grad: Tensor, grad_gate: Tensor, grad_up: Tensor, activation: Activation
+) -> None:
+    _call("glu_backward", gate, up, grad, grad_gate, grad_up, *_COEFFICIENTS[activation])
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
@@ -87,18 +60,6 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
     out = x.new_empty(x.shape)
     _call("rope", x.flatten(1), cos, sin, out.flatten(1), -1.0 if backward else 1.0)
     return out
-
-
-class Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return rope(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return rope(grad, cos, sin, backward=True), None, None
 
 
 def _call(kernel: str, *arguments: Tensor | int | float) -> None:

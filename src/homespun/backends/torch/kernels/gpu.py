@@ -169,18 +169,6 @@ def _norm_tiling(x: Tensor) -> tuple[Tensor, tuple[int, int, int], dict[str, int
     return x, (len(x) * heads, x.stride(0), head_stride), fixed
 
 
-class Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return rope(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return rope(grad, cos, sin, backward=True), None, None
-
-
 def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
     """`x` is (tokens, heads, head_dim), and the tables are (tokens, 1, head_dim)."""
     x = _with_dense_rows(x)
@@ -195,42 +183,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
     return out
 
 
-class Glu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.activation = activation
-        return swiglu(gate, up, activation)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        gate, up = ctx.saved_tensors
-        grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-        _swiglu_backward(gate, up, grad, grad_gate, grad_up, ctx.activation)
-        return grad_gate, grad_up, None
-
-
-class FusedGlu(torch.autograd.Function):
-    """The input is the gate and then `up`, side by side. Its gradient is written as one tensor too."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, activation: Activation) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        ctx.activation = activation
-        gate, up = gate_up.chunk(2, 1)
-        return swiglu(gate, up, activation)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (gate_up,) = ctx.saved_tensors
-        gate, up = gate_up.chunk(2, 1)
-        grad_gate_up = gate_up.new_empty(gate_up.shape)
-        grad_gate, grad_up = grad_gate_up.chunk(2, 1)
-        _swiglu_backward(gate, up, grad, grad_gate, grad_up, ctx.activation)
-        return grad_gate_up, None
-
-
-def swiglu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """`activation(gate) * up`."""
     gate, up = _with_dense_rows(gate), _with_dense_rows(up)
     out = gate.new_empty(gate.shape)
@@ -239,7 +192,7 @@ def swiglu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def _swiglu_backward(
+def glu_backward(
     gate: Tensor, up: Tensor, grad: Tensor, grad_gate: Tensor, grad_up: Tensor, activation: Activation
 ) -> None:
     gate, up = _with_dense_rows(gate), _with_dense_rows(up)
