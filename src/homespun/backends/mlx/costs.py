@@ -278,7 +278,8 @@ class MlxCosts:
         elif execution.offload.by_layer:
             per_logit = itemsize + FLOAT32
         else:
-            per_logit = CPU_BYTES_PER_LOGIT * min(_loss_chunks(workload, execution), CPU_CHUNKS_IN_FLIGHT)
+            chunks = max(memory_terms.micro_batch_tokens(workload, execution) / execution.loss_chunk, 1)
+            per_logit = int(CPU_BYTES_PER_LOGIT * min(chunks, CPU_CHUNKS_IN_FLIGHT))
 
         if workload.objective.soft_targets:
             per_logit += itemsize
@@ -326,11 +327,6 @@ def _adapter_copies(workload: Workload, execution: ExecutionConfig) -> int:
     itemsize = itemsize_of(execution.precision)
     copies = 2 if itemsize == FLOAT32 else 3
     return copies * itemsize * workload.trained_parameters if workload.model_spec.lora else 0
-
-
-def _loss_chunks(workload: Workload, execution: ExecutionConfig) -> float:
-    """In a micro-batch. The last may be short."""
-    return max(memory_terms.micro_batch_tokens(workload, execution) / execution.loss_chunk, 1)
 
 
 def _own_masks(workload: Workload, execution: ExecutionConfig) -> int:

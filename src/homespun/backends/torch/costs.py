@@ -15,7 +15,7 @@ from homespun.backends.memory_terms import GPU_SLACK, MB
 from homespun.backends.shared_prefixes import can_share_prefixes
 from homespun.backends.torch import by_layer_terms
 from homespun.backends.workload import FLOAT32, Workload, itemsize_of
-from homespun.hardware.devices import Device, Precision
+from homespun.hardware.devices import Device, Precision, processor
 from homespun.hardware.known_devices import Roofline
 from homespun.model.architecture import ModelConfig
 from homespun.model.spec import ModelSpec
@@ -159,12 +159,24 @@ class TorchCosts:
 
     def step_seconds(self, workload: Workload, execution: ExecutionConfig, roofline: Roofline) -> float:
         cost = self.step_cost(workload, execution)
-        # An attention kernel gets about half the matmul rate. A CPU's computes in float32, which halves that again
-        # when the matmuls are in 16 bits.
-        slowdown = 4 if self.device.kind == "cpu" and execution.precision != "float32" else 2
+        slowdown = self._attention_slowdown(execution)
         slow_attention = Cost(flops=(slowdown - 1) * time_terms.attention_flops(workload, execution.recompute))
         whole_step = cost.forward_backward.plus(cost.update).plus(slow_attention)
         return time_terms.seconds(whole_step, self.device, roofline)
+
+    def _attention_slowdown(self, execution: ExecutionConfig) -> int:
+        """How many times as long as a matmul attention takes, for the same FLOPs.
+
+        PyTorch's kernels get about half the matmul rate. On a CPU they compute in float32, which halves that again
+        when the matmuls are in 16 bits. Our C++ kernel keeps up with the matmuls, unless those run on Intel's AMX.
+        """
+        if self.device.kind != "cpu":
+            return 2
+        in_16_bits = execution.precision != "float32"
+        has_kernel = sys.platform == "linux" and "cpu_kernels" not in self.device.disabled
+        if has_kernel and execution.attention == "fused" and not (in_16_bits and "amx_bf16" in processor().features):
+            return 1
+        return 4 if in_16_bits else 2
 
     def _row_sharing_cost(self, workload: Workload, execution: ExecutionConfig, micro_batches: int) -> Cost:
         """What it costs to share the rows' prefixes. `mix` gathers a mixer's inputs, and runs the mixer again."""
