@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 
 import psutil
-from wheels import ROOT, folder_for
+from wheels import ROOT, unpack
 
 HERE = Path(__file__).resolve().parent
 PART_SECONDS = 560
@@ -25,6 +25,7 @@ TESTS = {  # pytest's arguments. The attention patterns go with the slow tests, 
     "tests": ["-m", "cuda and not slow", "-k", "not test_attention.py"],
     "tests-compiled": ["-m", "cuda", "-k", "slow or test_attention.py"],
 }
+WITHOUT_WHEELS = ["test_page.py", "test_rows_in_memory.py"]  # no CUDA tests, and they import playwright and polars
 TINY_TESTS = ["tests/test_gpu_attention.py", "-k", "cudnn"]
 TRAINING = {"pretrain": "124m", "lora": "llama-1b", "qlora": "llama-8b-4bit"}
 GENERATION = {"generate": "llama-1b", "generate-4bit": "llama-8b-4bit"}
@@ -54,7 +55,7 @@ class Part:
         (self.args.out / f"{self.name}.json").write_text(json.dumps(self.result, indent=1))
 
     def python(self, *arguments, cwd=None, seconds=PART_SECONDS, stdout=None):
-        paths = [ROOT / "src", folder_for("{}.{}".format(*sys.version_info)), os.environ.get("PYTHONPATH")]
+        paths = [ROOT / "src", self.scratch / "packages", os.environ.get("PYTHONPATH")]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "PYTHONUNBUFFERED": "1",
@@ -132,6 +133,7 @@ def selftest(part):
 
 def tests(part):
     options = ["-v", "-rs", "--tb=short", "--continue-on-collection-errors"]
+    options += [f"--ignore=tests/{name}" for name in WITHOUT_WHEELS]
     options.append(f"--junitxml={part.args.out / part.name}.xml")
     if importlib.util.find_spec("xdist") and not part.args.tiny:
         options += ["-n", part.args.test_processes]
@@ -213,6 +215,7 @@ def main():
         parser.error("--rounds must be 1 or more")
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
+        unpack(Path(scratch) / "packages")
         failed = [name for name in args.parts or PARTS if not run_part(Part(name, args, Path(scratch)))]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
