@@ -496,7 +496,7 @@ def test_selftest_takes_one_device_and_no_run(cli):
 
 def test_every_fast_path_is_asked_for_and_is_broken_by_a_test():
     source = "".join(path.read_text(encoding="utf-8") for path in Path(homespun.__file__).parent.rglob("*.py"))
-    asked = set(re.findall(r'(?:fast_paths\.enabled|uses_triton|gpu_uses)\(\s*"(\w+)"', source))
+    asked = set(re.findall(r'(?:fast_paths\.enabled|uses_triton|_row_kernels|gpu_uses)\(\s*"(\w+)"', source))
     assert asked == FAST_PATHS.keys() == FUNCTIONS.keys()
     assert PLAIN not in FAST_PATHS
 
