@@ -169,7 +169,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tenso
     if uses_triton("triton_rms_norm", x) and x.ndim in (2, 3) and x.shape[-1] <= gpu.MAX_NORM_WIDTH:
         norm = gpu.RmsNorm.apply if torch.is_grad_enabled() else gpu.rms_norm
         return norm(x, weight, eps, dtype)
-    if {dtype, weight.dtype} <= cpu.IS_BFLOAT.keys() and _has_cpu_rows(x):
+    # The compiler of PyTorch 2.11 cannot trace a comparison of sets.
+    if dtype in cpu.IS_BFLOAT and weight.dtype in cpu.IS_BFLOAT and _has_cpu_rows(x):
         norm = cpu_rows.RmsNorm.apply if torch.is_grad_enabled() else cpu_rows.rms_norm
         return norm(x, weight, eps, dtype)
     if x.is_cpu and torch.is_grad_enabled():
