@@ -74,6 +74,7 @@ def _torch_restorer(device: Device) -> Callable[[], None]:
 
     if device.kind == "cuda":
         fraction = torch.cuda.get_per_process_memory_fraction(device.name)
+        allow_tf32 = torch.backends.cudnn.allow_tf32
     else:  # MPS does not tell its limit, which begins as this variable's
         fraction = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.0))
 
@@ -82,6 +83,7 @@ def _torch_restorer(device: Device) -> Callable[[], None]:
             if device.kind == "cuda":
                 torch.cuda.empty_cache()
                 torch.cuda.set_per_process_memory_fraction(fraction, device.name)
+                torch.backends.cudnn.allow_tf32 = allow_tf32
             else:
                 torch.mps.empty_cache()
                 torch.mps.set_per_process_memory_fraction(fraction)

@@ -70,6 +70,9 @@ class TorchEngine:
             memory.reuse_heap()
         self.device = torch.device(device.name)
         self.dtype: torch.dtype = getattr(torch, execution.precision)
+        if device.kind == "cuda" and self.dtype == torch.float32:
+            # cuDNN would compute convolutions, such as a vision tower's first, in TF32, which has three digits.
+            torch.backends.cudnn.allow_tf32 = False
         self.model_spec = model_spec
         self.packs_sequences = TorchCosts(device).packs_sequences(model_spec.config)
         self.execution = execution
