@@ -4,6 +4,8 @@ import json
 import os
 import re
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -515,3 +517,23 @@ def test_a_gpus_trial_has_each_kind_of_layer_and_reaches_the_child_whole(name):
     assert kinds(trial.model_spec().config.layers) == kinds(config.layers)
     results = TrialRun(trial, find_device("cpu")).compute()
     assert all(np.isfinite(result).all() and result.any() for result in results.values())
+
+
+def test_waiting_for_another_self_test_is_announced(monkeypatch, caplog):
+    monkeypatch.setattr(verdicts, "QUIET_WAIT_SECONDS", 0.01)
+    caplog.set_level("INFO", "homespun")
+    device = find_device("cpu")
+
+    def take_lock():
+        with verdicts._lock(device):
+            pass
+
+    with ThreadPoolExecutor(1) as thread:
+        with verdicts._lock(device):
+            waiting = thread.submit(take_lock)
+            deadline = time.monotonic() + 30
+            while "Waiting for another" not in caplog.text and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert not waiting.done()
+        waiting.result()
+    assert "Waiting for another Homespun process" in caplog.text

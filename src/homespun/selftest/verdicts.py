@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from homespun.backends.costs import costs_for
 from homespun.backends.engine import ExecutionConfig
@@ -40,6 +40,7 @@ DISTRIBUTIONS = {
     "mlx": ("mlx",),
 }
 TRIAL_BYTES = {"cpu": 40 * 10**6, "metal": 300 * 10**6}  # a round bound on a trial's tensors and results
+QUIET_WAIT_SECONDS = 3.0
 ASYNC_DEVICES = ("cuda",)  # the kinds of device that copy on a second stream
 
 
@@ -164,7 +165,12 @@ def _lock(device: Device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a read-only cache
             _folder(device).mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(_folder(device) / "lock"))
+            lock = FileLock(_folder(device) / "lock")
+            try:
+                stack.enter_context(lock.acquire(timeout=QUIET_WAIT_SECONDS))
+            except Timeout:
+                log.info(f"Waiting for another Homespun process to finish its self-test on {device.name}.")
+                stack.enter_context(lock)
         yield
 
 
