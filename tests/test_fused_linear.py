@@ -115,6 +115,7 @@ def test_fused_products_equal_separate_ones(case, device):
     engine = make_engine(device, **options)
     assert_close(loss_and_gradients(engine), expected, engine.execution.precision)
 
+    fast_paths.set_disabled(["triton_quantized_matmul"])  # which would take the last layer's few tokens, uncounted
     with ProductCount() as counted:
         engine.model.forward(BATCH, torch.arange(4, device=device), engine.execution)
     assert counted.count == 2 * products

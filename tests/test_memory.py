@@ -295,12 +295,15 @@ def test_a_real_process_stays_under_its_limit(device, limit):
 
 @pytest.mark.cuda
 def test_the_cuda_allocator_is_capped():
-    train(device="cuda:0", memory_limit="1GB")
-    try:
+    refusals = []
+
+    def allocate_too_much(record):
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(2 * 10**9, dtype=torch.uint8, device="cuda:0")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+        refusals.append(record["step"])
+
+    train(device="cuda:0", memory_limit="1GB", on_record=allocate_too_much)
+    assert refusals
 
 
 @pytest.mark.metal

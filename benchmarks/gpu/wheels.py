@@ -19,7 +19,7 @@ PACKAGES = [
     *("pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"),
     *("wakepy", "jeepney", "filelock", "fsspec", "gguf", "nvidia-ml-py", "tokenizers"),
     *("jsonschema", "jsonschema-specifications", "referencing", "rpds-py", "cryptography", "cffi", "pycparser"),
-    *("starlette", "uvicorn", "anyio", "click", "huggingface_hub", "httpx2", "httpcore2", "truststore"),
+    *("starlette", "uvicorn", "anyio", "click", "plotly", "huggingface_hub", "httpx2", "httpcore2", "truststore"),
     # What the tests and the benchmarks compare with. Homespun supports only one minor version of transformers.
     *("transformers", "kernels", "tomlkit", "typer", "peft", "accelerate", "trl", "datasets", "dill", "multiprocess"),
     *("openai", "jiter", "sniffio", "fla-core"),
