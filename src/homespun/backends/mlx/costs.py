@@ -36,7 +36,7 @@ MAX_QUEUE_BYTES = 2**30
 BLOCKWISE_REUSE = 0.5  # the share of blockwise attention's memory that the MLP's backward pass can have before it
 CPU_RECOMPUTE_SLACK = 1.1
 CPU_DEQUANTIZED_MATRICES = 5  # as large as the largest. With few tokens, they are nearly all that a layer holds
-# For the same reason, the loss holds the buffers of two chunks at once, and reuses few of them (measured).
+# Since a CPU allocates ahead, the loss holds the buffers of two chunks at once, and reuses few of them (measured).
 CPU_CHUNKS_IN_FLIGHT = 2
 CPU_BYTES_PER_LOGIT = 10
 # On Metal, packed sequences share a call of attention as long as its rows are at most this many times their tokens.
