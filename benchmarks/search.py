@@ -8,6 +8,7 @@ import numpy as np
 
 PRECISIONS = ["float32", "bfloat16"]
 LENGTH_RATIO = math.sqrt(2)  # between the tokens of one run of Homespun's and the next
+SAME_LOSS = 0.01  # two trials that end this close count as a tie
 
 
 class Results:
@@ -60,6 +61,16 @@ def neighbours(settings, key):
 
 def cheapest(candidates, costs):
     return candidates[np.argmin(costs(candidates))]
+
+
+def steadier(best, costs):
+    """These settings at half their learning rate, if that does about as well.
+
+    The best rate of one trial can be on the edge of diverging, and then another run at it ends far higher.
+    """
+    lower = best | {"lr": best["lr"] / 2}
+    best_loss, lower_loss = costs([best, lower])
+    return lower if lower_loss - best_loss < SAME_LOSS else best
 
 
 def seconds_a_token(speed):

@@ -2,8 +2,9 @@
 
 The Trainer gets the preset's shape, tokenizer and rows, and the best of what a search with the Trainer itself finds.
 For speed, that is its precision, eager or compiled, and its micro-batch size. For loss, it is a tied or an untied head,
-and then a learning rate and a batch size that each have a worse neighbour on both sides. A trial has as many tokens as
-the Trainer gets through in its time at that batch size. So a trial needs no clock, and on a CPU two run side by side.
+and then a learning rate and a batch size that each have a worse neighbour on both sides. Of two rates that tie, it gets
+the lower. A trial has as many tokens as the Trainer gets through in its time at that batch size. So a trial needs no
+clock, and on a CPU two run side by side.
 
 The two sides then take turns, and one function scores both. The Trainer's time is that of its steps, without starting
 or compiling. Homespun's is that of the whole command, less tokenizing and what it does once on a machine: building its
@@ -97,7 +98,7 @@ class Contest:
     def best_settings(self):
         start = {"lr": self.args.lr, "batch_size": self.args.batch_size}
         start = search.cheapest([start | {"tied": tied} for tied in (True, False)], self.trials)
-        best = search.climb(start, ["lr", "batch_size"], self.trials)
+        best = search.steadier(search.climb(start, ["lr", "batch_size"], self.trials), self.trials)
         return best | self.fastest_way(best["batch_size"])
 
     def their_run(self, settings):
