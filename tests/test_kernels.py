@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from homespun.backends.torch import kernels
-from homespun.backends.torch.kernels import cpu, cpu_matmul, cpu_rows, plain, row_autograd
+from homespun.backends.torch.kernels import cpu, cpu_matmul, cpu_rows, head_loss, plain, row_autograd
 
 pytestmark = pytest.mark.skipif("cpu.library() is None", reason="no C++ compiler")
 
@@ -80,8 +80,8 @@ def test_scoring_kernel_equals_pytorch(vocab_size, soft_cap):
     targets = (hidden @ head.T).argmax(1, keepdim=True)
     targets[::2] = torch.randint(vocab_size, (20, 1))
     hidden[1] = 0  # a tie
-    expected_losses, expected_hits = kernels.linear_scores(hidden.double(), head.double(), targets, None, soft_cap)
-    losses, hits = kernels.linear_scores(hidden, head, targets, None, soft_cap)
+    expected_losses, expected_hits = head_loss.linear_scores(hidden.double(), head.double(), targets, None, soft_cap)
+    losses, hits = head_loss.linear_scores(hidden, head, targets, None, soft_cap)
     torch.testing.assert_close(losses, expected_losses)
     assert hits.tolist() == expected_hits.tolist() and hits[3] and not hits[1]
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from homespun.backends.engine import ExecutionConfig
-from homespun.backends.torch import kernels
 from homespun.backends.torch.arrays import to_device, to_numpy
+from homespun.backends.torch.kernels import head_loss
 from homespun.backends.torch.kernels.plain import soft_cap_
 from homespun.data.batching import Batch, LossTargets
 from homespun.storage.safetensors_io import Array
@@ -62,9 +62,9 @@ def chunked_loss(
     if head.bias_grad is not None:
         matrix_grad = torch.zeros(matrix.shape, device=matrix.device)
 
-    kernel = kernels.linear_soft_cross_entropy
+    kernel = head_loss.linear_soft_cross_entropy
     if targets.shape[1] == 1:
-        kernel, targets = kernels.linear_cross_entropy, targets[:, 0]
+        kernel, targets = head_loss.linear_cross_entropy, targets[:, 0]
     losses = torch.empty_like(scales)
     grads = []
     for rows in _chunks(len(hidden), execution.loss_chunk):
@@ -92,7 +92,7 @@ def chunked_scores(hidden: Tensor, head: Head, targets: LossTargets, chunk: int)
     # A small result kept from each chunk would pin that chunk's freed logits in glibc's heap.
     scores = hidden.new_empty((len(hidden), ids.shape[1] + 1), dtype=torch.float32)
     for rows in _chunks(len(hidden), chunk):
-        scores[rows, :-1], scores[rows, -1] = kernels.linear_scores(
+        scores[rows, :-1], scores[rows, -1] = head_loss.linear_scores(
             inputs[rows], matrix, own[rows], ids[rows] if targets.soft else None, head.soft_cap
         )
     return scores
@@ -104,7 +104,7 @@ def chunked_top(hidden: Tensor, head: Head, k: int, chunk: int) -> tuple[Tensor,
     ids = hidden.new_empty((len(hidden), k), dtype=torch.int32)
     log_probs = torch.empty_like(ids, dtype=torch.float32)
     for rows in _chunks(len(hidden), chunk):
-        log_probs[rows], ids[rows] = kernels.log_probs(inputs[rows], matrix, head.soft_cap).topk(k)
+        log_probs[rows], ids[rows] = head_loss.log_probs(inputs[rows], matrix, head.soft_cap).topk(k)
     return ids, log_probs
 
 
