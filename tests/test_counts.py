@@ -30,6 +30,7 @@ from homespun.backends import time_terms
 from homespun.backends.costs import costs_for
 from homespun.backends.torch import cuda_costs, cuda_step_terms
 from homespun.backends.torch.offload.stash import RamStash
+from homespun.hardware.devices import Device
 from homespun.hardware.known_devices import rated_roofline
 from homespun.offload.config import Offload
 from homespun.planning.cluster import Member, plan_cluster
@@ -323,6 +324,21 @@ def test_a_card_without_triton_is_planned_without_it(monkeypatch):
 
     assert plan(here) == plan(replace(in_table, disabled=WINDOWS))
     assert plan(in_table)[0] and not plan(here)[0]
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_a_cpu_is_planned_without_the_kernels_that_only_linux_builds(system, monkeypatch):
+    job = Job("Qwen3.5-4B", "qlora", common_prefix=64, layers=4)
+    cpu = Device("cpu", "a processor", "torch", "cpu", budget=10**11)
+
+    def plan(device):
+        sizes = memory_parts(job.workload, device, job.execution)
+        return sizes, costs_for(device).step_cost(job.workload, job.execution)
+
+    monkeypatch.setattr(sys, "platform", "linux")
+    with_kernels, without = plan(cpu), plan(replace(cpu, disabled=("cpu_kernels",)))
+    monkeypatch.setattr(sys, "platform", system)
+    assert plan(cpu) == without != with_kernels
 
 
 def test_without_flex_attention_a_pattern_is_planned_in_blocks():

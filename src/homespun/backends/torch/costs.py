@@ -49,6 +49,11 @@ class TorchCosts:
 
     device: Device
 
+    @property
+    def _has_cpu_kernels(self) -> bool:
+        """Whether our C++ kernels compute. They are built only on Linux."""
+        return self.device.kind == "cpu" and sys.platform == "linux" and "cpu_kernels" not in self.device.disabled
+
     def auto_precision(self, width: int) -> Precision:
         # A narrow model on a CPU spends most of its time outside matmuls, so it keeps float32's accuracy.
         if self.device.kind == "cpu" and width < NARROW_WIDTH:
@@ -173,8 +178,8 @@ class TorchCosts:
         if self.device.kind != "cpu":
             return 2
         in_16_bits = execution.precision != "float32"
-        has_kernel = sys.platform == "linux" and "cpu_kernels" not in self.device.disabled
-        if has_kernel and execution.attention == "fused" and not (in_16_bits and "amx_bf16" in processor().features):
+        has_kernel = self._has_cpu_kernels and execution.attention == "fused"
+        if has_kernel and not (in_16_bits and "amx_bf16" in processor().features):
             return 1
         return 4 if in_16_bits else 2
 
@@ -182,8 +187,7 @@ class TorchCosts:
         """What it costs to share the rows' prefixes. `mix` gathers a mixer's inputs, and runs the mixer again."""
         if not workload.row_sharing:
             return Cost()
-        has_kernel = self.device.kind == "cpu" and "cpu_kernels" not in self.device.disabled
-        reads_in_place = has_kernel and execution.attention == "fused"
+        reads_in_place = self._has_cpu_kernels and execution.attention == "fused"
         layers = [layer for layer in workload.layers if not (reads_in_place and layer.config.attention)]
         values = workload.whole_step_tokens * total(layers, lambda layer: layer.mixer_values)
         gathering = Cost(
@@ -197,7 +201,7 @@ class TorchCosts:
         if execution.offload.tables:
             return offload_terms.streamed_loss(workload, execution)
         loss = memory_terms.chunked_loss(workload, execution)
-        if self.device.kind != "cpu" and not execution.compile:
+        if not (self._has_cpu_kernels or execution.compile):
             # Our CPU kernel and the compiler write the logits' gradient without a tensor of its own.
             loss += memory_terms.logits_in_chunk(workload, execution) * itemsize_of(execution.precision)
         return loss
@@ -207,17 +211,16 @@ class TorchCosts:
 
         Our C++ kernel dequantizes with no temporaries, but a joined matrix is up to twice the largest.
         """
-        has_kernel = self.device.kind == "cpu" and "cpu_kernels" not in self.device.disabled and layer.bits in (4, 8)
+        has_kernel = self._has_cpu_kernels and layer.bits in (4, 8)
         saved_per_weight = 2 + FLOAT32 - itemsize_of(execution.precision)
         unpacking = saved_per_weight * layer.largest_matrix if has_kernel and not layer.trains_weights else 0
         return self._delta_scratch(workload, execution, layer) - unpacking
 
     def _delta_scratch(self, workload: Workload, execution: ExecutionConfig, layer: LayerShape) -> float:
         """Our C++ kernel needs none to speak of. The plain operators hold one slab of tokens in float32."""
-        on_cpu = self.device.kind == "cpu"
-        if layer.delta is None or (on_cpu and "cpu_kernels" not in self.device.disabled):
+        if layer.delta is None or self._has_cpu_kernels:
             return 0
-        slab_tokens = DELTA_SLABS["cpu" if on_cpu else "gpu"] // layer.delta.value_heads
+        slab_tokens = DELTA_SLABS["cpu" if self.device.kind == "cpu" else "gpu"] // layer.delta.value_heads
         tokens = workload.most_sharing * memory_terms.micro_batch_tokens(workload, execution)
         return min(slab_tokens, tokens) * plain_delta_bytes(layer.delta)
 
