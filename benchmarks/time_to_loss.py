@@ -14,6 +14,7 @@ This takes over ten times the Trainer's minutes, so each result is kept in the -
 """
 
 import argparse
+import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -150,13 +151,14 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=8, help="likewise")
     parser.add_argument("--precisions", nargs="+", default=search.PRECISIONS, help="tried for the Trainer")
     parser.add_argument("--eager", action="store_true", help="for a machine on which the Trainer cannot compile")
+    parser.add_argument("--trainer-best", type=json.loads, help="as an earlier search printed it, to skip the search")
     parser.add_argument("--rounds", type=int, default=3, help="0 only searches for the Trainer's best")
     parser.add_argument("--plot", type=Path, default=Path("time-to-loss.png"))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(args, Path(scratch))
-        best = contest.best_settings()
-        print(f"The Trainer's best: {describe(best)}", flush=True)
+        best = args.trainer_best or contest.best_settings()
+        print(f"The Trainer's best: {json.dumps(best)}", flush=True)
         rounds = list(contest.rounds(best))
     if rounds:
         draw(rounds, args.plot)
