@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from homespun.backends.torch.offload import copies
+from homespun.backends.torch.offload import copies, slots, weight_stream
 from homespun.offload.weight_reader import WeightReader
 
 
@@ -82,6 +82,8 @@ class DelayedStreams(TorchDispatchMode):
 
         with (
             mock.patch.object(copies, "open_copies", copies.AsyncCopies),
+            mock.patch.object(slots, "computes_from_reader", lambda tier, device: False),
+            mock.patch.object(weight_stream, "computes_from_reader", lambda tier, device: False),
             mock.patch.object(torch.cuda, "Stream", lambda device: Stream(self)),
             mock.patch.object(torch.cuda, "current_stream", lambda device: computing),
             mock.patch.object(torch.cuda, "stream", lambda stream: mock.patch.object(self, "stream", stream)),

@@ -23,7 +23,7 @@ from vision_support import write_vision_model
 from homespun.backends.engine import ExecutionConfig, open_engine
 from homespun.backends.torch import compiling, linear
 from homespun.backends.torch.kernels import allocator
-from homespun.backends.torch.offload import by_layer, copies
+from homespun.backends.torch.offload import by_layer, copies, slots, weight_stream
 from homespun.data.batching import Batch
 from homespun.data.packing import split_micro_batches
 from homespun.hardware import memory
@@ -138,13 +138,26 @@ def test_any_part_can_be_offloaded_while_only_the_last_layers_are_trained(offloa
 
 
 @pytest.mark.parametrize(("stored", "precision"), [(BFLOAT16, "float32"), (np.float32, "bfloat16"), (BFLOAT16,) * 2])
-def test_layers_are_cast_as_when_they_are_held(stored, precision):
+def test_layers_are_cast_as_when_they_are_held(stored, precision, monkeypatch):
+    monkeypatch.setattr(linear, "FUSING_DEVICES", ())  # a CPU joins only the matrices that it holds
     spec, tensors, _ = adapted("lfm3")
     tensors |= {name: tensors[name].astype(stored) for name in spec.plain}
     precision = np.dtype(precision).name
     expected = step(engine_for(spec, tensors, precision=precision))
     np.testing.assert_equal(step(engine_for(spec, tensors, Offload(layers=3), precision=precision)), expected)
     assert_close(step(engine_for(spec, tensors, everything(spec), precision=precision)), expected, 0.05)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_cpu_holds_no_copy_of_what_it_has_read(quantized, monkeypatch):
+    spec, tensors, _ = adapted("smollm3", quantized=quantized)
+    opened = []
+    monkeypatch.setattr(weight_stream, "open_slots", lambda *args: opened.append(slots.open_slots(*args)) or opened[0])
+    step(engine_for(spec, tensors, everything(spec)))
+    [both_slots] = opened
+    for number, group in enumerate(both_slots.tensors):
+        read = {name: array.ctypes.data for name, array in both_slots.reader.views(number).items()}
+        assert {name: tensor.data_ptr() for name, tensor in group.items()} == read
 
 
 def test_a_nearly_certain_target_keeps_its_small_gradient():

@@ -56,8 +56,13 @@ class Slots(Protocol):
     def close(self) -> None: ...
 
 
+def computes_from_reader(tier: Tier, device: torch.device) -> bool:
+    """Whether the slots are the buffers that the disk is read into. No matrices can be joined in those."""
+    return device.type == "cpu" and tier == "disk"
+
+
 def open_slots(layouts: Sequence[Layout], tier: Tier, device: torch.device) -> Slots:
-    if device.type == "cpu" and tier == "disk" and not any(layout.joined for layout in layouts):
+    if computes_from_reader(tier, device):
         return ReaderSlots(layouts)
     return DeviceSlots(layouts, tier, device)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from homespun.backends.torch.arrays import from_numpy, to_numpy
 from homespun.backends.torch.layers import Layer
 from homespun.backends.torch.linear import MATRIX_PARTS, Module, fuses
-from homespun.backends.torch.offload.slots import Form, Layout, Slots, open_slots
+from homespun.backends.torch.offload.slots import Form, Layout, Slots, computes_from_reader, open_slots
 from homespun.backends.torch.weights import joinable_matrices
 from homespun.model.spec import ModelSpec, Modules, by_module
 from homespun.offload.base_files import BaseFiles
@@ -153,7 +153,8 @@ class WeightStream:
         return Layout(extents, {name: self._form(name, extent) for name, extent in extents.items()}, joined)
 
     def _joined(self, modules: Modules[str]) -> Modules[list[str]]:
-        if not fuses(self.device):
+        # Joining in the reader's buffers would take a second copy of both slots.
+        if not fuses(self.device) or computes_from_reader(self.tier, self.device):
             return {}
         names = [name for parts in modules.values() for name in parts.values()]
         return joinable_matrices(modules, {name: self._form(name, self._extents[name]) for name in names})
