@@ -3,6 +3,7 @@
 accuracy  predicted against measured peak process memory and speed. The planner's constants were fitted on the
           settings marked `fit`; those marked `test` had no part in it.
 limit     30m at 8 x 512 under --memory-limit 1.2GB, against the same run without it.
+full      a full fine-tune of SmolLM2-135M on --chats, under --memory-limit 4GB.
 growth    memory over 1,000 steps with validations and saves.
 corpus    preparing a corpus ten times as large.
 """
@@ -116,22 +117,15 @@ def limit(args):
         losses.append([row["loss"] for row in rows if "loss" in row])
         gap = max(abs(a - b) for a, b in zip(losses[0], losses[-1], strict=True))
         print(f"{more or 'no limit'}: {measured}; losses within {gap:.1g} of those without a limit", flush=True)
-    if args.chats:
-        measured, rows = train(
-            model=SMOL,
-            data=args.chats.resolve(),
-            method="full",
-            seq_len=1024,
-            steps=30,
-            memory_limit="4GB",
-            val_tokens=2000,
-            eval_every=10,
-        )
-        held = [row["memory_bytes"] for row in rows if "loss" in row]
-        print(
-            f"full fine-tune under 4GB: {measured}; "
-            f"after steps 5 and 30: {held[4] / 1e9:.3f} and {held[-1] / 1e9:.3f} GB"
-        )
+
+
+def full(args):
+    settings = {"model": SMOL, "data": args.chats.resolve(), "method": "full", "seq_len": 1024, "steps": 30}
+    measured, rows = train(**settings, memory_limit="4GB", val_tokens=2000, eval_every=10)
+    held = [row["memory_bytes"] for row in rows if "loss" in row]
+    print(
+        f"full fine-tune under 4GB: {measured}; after steps 5 and 30: {held[4] / 1e9:.3f} and {held[-1] / 1e9:.3f} GB"
+    )
 
 
 def growth(args):
@@ -172,15 +166,18 @@ def corpus(args):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, limit, growth, corpus)}
+    parts = {part.__name__: part for part in (accuracy, limit, full, growth, corpus)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="JSONL with `text`")
     parser.add_argument("--chats", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=parts, help="by default, all for which there is data")
     parser.add_argument("--uses", nargs="+", choices=["fit", "test"], default=["fit", "test"])
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
+    chosen = args.parts or [name for name in parts if name != "full" or args.chats]
+    if "full" in chosen and not args.chats:
+        parser.error("full needs --chats")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["HOMESPUN_CACHE"] = cache  # so that the ceilings are timed in this run
-        for name in args.parts:
+        for name in chosen:
             parts[name](args)
