@@ -169,7 +169,10 @@ def padding(trace: Trace) -> Iterator[Finding]:
                 f"{padding_share:.0%} of the tokens computed were padding. "
                 f"The average example has {trace.tokens_per_example:.0f} tokens."
             ),
-            fix="Use a device with sequence packing (--device cpu or cuda:0), and --batch-size 16 or more.",
+            fix=(
+                "Use --batch-size 16 or more, and sequence packing, "
+                "which the families of Homespun's own decoder have on every device but mps."
+            ),
             seconds_lost=lost,
         )
 
