@@ -52,7 +52,11 @@ def run(command, cwd=None, env=None):
 
 
 def flags(**settings):
-    return [part for key, value in settings.items() for part in (f"--{key.replace('_', '-')}", value)]
+    parts = []
+    for key, value in settings.items():
+        flag = f"--{key.replace('_', '-')}"
+        parts += [flag] if value is True else [flag, value]
+    return parts
 
 
 def homespun(command, cwd=None, env=None, **settings):

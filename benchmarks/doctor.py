@@ -18,7 +18,7 @@ import psutil
 from common import flags, homespun
 
 SLOW_DISK = (
-    "import numpy, time; read = numpy.memmap; numpy.memmap = lambda *a, **k: time.sleep(0.01) or read(*a, **k); "
+    "import numpy, time; read = numpy.fromfile; numpy.fromfile = lambda *a, **k: time.sleep(0.01) or read(*a, **k); "
 )
 SLOW_OFFLOADING = (
     "import time, homespun.offload.activation_file as file; write = file.write_blocks; "
@@ -70,11 +70,14 @@ def faults(folder):
         + json.dumps({"prompt": "a", "completion": "b " * 40})
     )
     (folder / "bare.jinja").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
+    # A model that a library computes is not packed, so each of these short chats is padded.
+    (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 4, "n_embd": 128, "n_head": 4}))
     chats = {
+        "model": folder / "config.json",
+        "from_scratch": True,
         "data": short,
         "tokenizer": "bytes",
         "chat_template": folder / "bare.jinja",
-        "device": "mlx:cpu",
         "optimizer": "adamw",
     }
     return {
