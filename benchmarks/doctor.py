@@ -1,6 +1,6 @@
 """Does the doctor name the cause? Each trial slows a real run in one way, and asks. For Linux with two cores or more.
 
-Slow data is a delay put into each read of the token store, and a slow disk one put into each write of offloaded
+Slow data is a delay put into the reading of each row, and a slow disk one put into each write of offloaded
 activations; everything else is done to the run from outside, or by its settings.
 """
 
@@ -18,7 +18,8 @@ import psutil
 from common import flags, homespun
 
 SLOW_DISK = (
-    "import numpy, time; read = numpy.fromfile; numpy.fromfile = lambda *a, **k: time.sleep(0.01) or read(*a, **k); "
+    "import time; from homespun.data.text import TextDataset; rows = TextDataset._rows; "
+    "TextDataset._rows = lambda self, indices: time.sleep(0.01 * len(indices)) or rows(self, indices); "
 )
 SLOW_OFFLOADING = (
     "import time, homespun.offload.activation_file as file; write = file.write_blocks; "
