@@ -89,7 +89,7 @@ def faults(folder):
             {"model": "10m", "save_every": 1, "optimizer": "adamw", "batch_size": 2, "steps": 12},
             None,
         ),
-        "data-starved": ({"steps": 12}, SLOW_DISK),
+        "data-starved": ({"steps": 12, "init": "random"}, SLOW_DISK),  # the bigram init would read every row
         "disk-bound": ({"steps": 6, "offload": "on"}, SLOW_OFFLOADING),
         "optimizer-overhead": ({"model": "10m", "batch_size": 1, "steps": 12}, None),
         "padding": (chats | {"steps": 20}, None),
